@@ -1,0 +1,1 @@
+"""Observing tensors, and turning their statistics into thresholds."""

@@ -1,0 +1,1 @@
+"""Plain data and graph helpers that every other package builds on."""

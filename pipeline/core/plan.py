@@ -1,0 +1,118 @@
+"""The plan: the only place where precision is decided. The writer renders it and the audit holds engines to it."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from pipeline.core.target import Scheme, Target
+
+# "unchanged" is for nodes that compute no floats.
+Precision = Literal["int8", "fp8", "fp16", "fp32", "unchanged"]
+QUANTIZED = ("int8", "fp8")
+WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Quantizer(Record):
+    """real = (code - zero_point) * scale. Tensors that share a scale share a quantizer."""
+
+    kind: Literal["activation", "weight"]
+    tensors: list[str]
+    scheme: Scheme
+    axis: int | None = None
+    method: str = ""  # where the scale came from: "mse", "trained", "override", ...
+    scale: float | list[float] | None = None
+    zero_point: int | list[int] = 0
+
+
+class NodePlan(Record):
+    """`inputs` and `outputs` map a port's index to a quantizer. They apply only while `precision` is quantized."""
+
+    op: str
+    precision: Precision
+    rule: str  # a stable key for the reason: "weighted", "fused", "skip", "tail", "user", "search", ...
+    reason: str
+    group: str | None = None  # the Conv, Gemm or MatMul that it fuses with, and falls back with
+    macs: int = 0
+    inputs: dict[int, str] = Field(default_factory=dict)
+    outputs: dict[int, str] = Field(default_factory=dict)
+
+    @property
+    def quantized(self) -> bool:
+        return self.precision in QUANTIZED
+
+
+class Sensitivity(Record):
+    """Noise as a share of the signal's power, at one fusion group's output."""
+
+    weights: float  # from its own weights alone
+    activations: float  # from its own input quantizer alone
+    alone: float  # from both
+    accumulated: float | None = None  # from everything up to and including it
+    confirmed: float | None = None  # the share of the model's output error that went when it was tried in float
+
+
+class SearchStep(Record):
+    action: Literal["to float", "given back"]
+    group: str
+    reason: str
+    retention_before: float
+    retention_after: float
+    int8_share: float
+
+
+class Search(Record):
+    """The accuracy budget, judged on samples held back from the calibration data."""
+
+    measure: str
+    samples: int
+    wanted: float
+    reached: float
+    met: bool
+    steps: list[SearchStep] = Field(default_factory=list)
+
+
+class Rescaling(Record):
+    """A per-channel factor moved between neighbours; the float function stays the same."""
+
+    technique: Literal["equalization", "smoothquant"]
+    tensors: list[str]
+    nodes: list[str]
+
+
+class Plan(Record):
+    format: Literal["trt-pipeline-plan"] = "trt-pipeline-plan"
+    version: Literal[1] = 1
+    model_digest: str
+    target: Target
+    float_type: Literal["fp32", "fp16"] = "fp32"
+    decompose_rnn: bool = False
+    input_shapes: dict[str, list[list[int]]] = Field(default_factory=dict)  # least, usual, largest in calibration
+    arrays_digest: str | None = None  # of the fitted weights in the file beside the plan
+    search: Search | None = None
+    nodes: dict[str, NodePlan]
+    quantizers: dict[str, Quantizer] = Field(default_factory=dict)
+    rescalings: list[Rescaling] = Field(default_factory=list)
+    sensitivity: dict[str, Sensitivity] = Field(default_factory=dict)
+
+    @property
+    def int8_share(self) -> float:
+        """Of the multiply-adds in Conv, ConvTranspose, Gemm, MatMul and recurrent nodes; FP8 counts too."""
+        total = sum(node.macs for node in self.nodes.values())
+        return sum(node.macs for node in self.nodes.values() if node.quantized) / total if total else 0.0
+
+    @property
+    def fallback_layers(self) -> list[str]:
+        """The weighted nodes that the search or the user moved to FP32."""
+        return [
+            name
+            for name, node in self.nodes.items()
+            if node.op in WEIGHTED_OPS and not node.quantized and node.rule in ("search", "user")
+        ]
+
+    def active_quantizers(self) -> dict[str, Quantizer]:
+        ports = (port for node in self.nodes.values() if node.quantized for port in (node.inputs, node.outputs))
+        return {name: self.quantizers[name] for port in ports for name in port.values()}

@@ -1,0 +1,32 @@
+"""Progress: bars on a terminal, plain lines in a log. Library callers get the `pipeline` logger."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+log = logging.getLogger("pipeline")
+SECONDS_BETWEEN_LINES = 15
+_one_bar = threading.Lock()
+
+
+def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+    """Yields the items and reports how far along they are."""
+    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO) and _one_bar.acquire(blocking=False):
+        from rich.console import Console
+        from rich.progress import track as bar
+
+        try:
+            yield from bar(items, label, total=total, console=Console(stderr=True), transient=True)
+        finally:
+            _one_bar.release()
+        return
+    last_line = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            log.info("%s: %d of %d", label, done, total)
+            last_line = time.monotonic()

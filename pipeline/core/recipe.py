@@ -1,0 +1,119 @@
+"""Every option, once: the command line, TOML recipes and the Python API are all made from this table.
+
+Imports stay light here, because `--help` reads it.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Evidence = Literal["simulated", "built", "executed"]
+Method = Literal["max", "percentile", "entropy", "mse"]
+Granularity = Literal["channel", "tensor"]
+Technique = Literal["thresholds", "equalization", "rounding", "bias", "search"]
+Section = Literal["calib", "val", "data", "calibrate", "quantize", "budget", "build", "gate", "machine"]
+
+
+def _option(section: Section, text: str, default: Any = None, metavar: str | None = None, **limits: float) -> Any:
+    return field(default=default, metadata={"section": section, "help": text, "metavar": metavar, **limits})
+
+
+@dataclass(frozen=True)
+class Override:
+    """Choices for the nodes or tensors that match a pattern."""
+
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
+
+    node: str | None = None
+    tensor: str | None = None
+    precision: Literal["int8", "fp32"] | None = None
+    method: Method | None = None
+    percentile: float | None = field(default=None, metadata={"gt": 0, "le": 100})
+    threshold: float | None = field(default=None, metadata={"gt": 0, "lt": 3e38})
+    calibrator: Any = None
+    weight_method: Literal["max", "mse"] | None = None
+    weight_threshold: float | None = field(default=None, metadata={"gt": 0, "lt": 3e38})
+    granularity: Granularity | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The user's validated options. Make one with `recipe_file.make_recipe`."""
+
+    __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
+
+    calib: Path | None = _option("calib", "Calibration data.", metavar="DATA")
+    max_samples: int | None = _option("calib", "Calibrate on at most this many samples.", ge=1)
+    val: Path | None = _option("val", "Validation data. Without it, `run` holds back part of --calib.", metavar="DATA")
+
+    preprocess: Literal["yolo", "imagenet", "symmetric", "unit", "raw"] | None = _option(
+        "data", "How images become input. YOLO exports are recognized without it."
+    )
+    size: str | None = _option(
+        "data", "Input size where the model leaves it open: 640, or 480x640 (HxW).", metavar="HxW"
+    )
+    resize: Literal["letterbox", "crop", "stretch"] | None = _option("data", "How an image is fitted to the input.")
+    mean: str | None = _option("data", "Subtracted from pixels in 0..1 (0..255 with `raw`).", metavar="R,G,B")
+    std: str | None = _option("data", "Divides the pixels after --mean.", metavar="R,G,B")
+    channel_order: Literal["rgb", "bgr"] | None = _option("data", "The order that the model expects. [default: rgb]")
+    classes: Path | None = _option("data", "Class names, one a line, in the model's order.", metavar="FILE")
+    images: Path | None = _option("data", "The image folder of a COCO JSON, if it is not found.", metavar="DIR")
+    skip_corrupt: bool = _option("data", "Skip and count unreadable images.", False)
+
+    method: Method | None = _option("calibrate", "Activation thresholds. [default: by the error that they cause]")
+    percentile: float = _option("calibrate", "For --method percentile.", 99.999, gt=0, le=100)
+    calibrator: Any = _option("calibrate", "Your own threshold rule.", metavar="FILE.py:CLASS")
+
+    target: str = _option("quantize", "A runtime's policy: a built-in name or a TOML file.", "tensorrt", "NAME")
+    effort: Literal["fast", "standard"] = _option("quantize", "`fast` is thresholds only.", "standard")
+    precision: Literal["int8", "fp8"] = _option("quantize", "The quantized type.", "int8")
+    float_type: Literal["fp32", "fp16"] = _option("quantize", "The type of the unquantized remainder.", "fp32")
+    fp32: tuple[str, ...] = _option("quantize", "Keep nodes of this name or operator type in FP32.", (), "PATTERN")
+    weight_method: Literal["max", "mse"] = _option("quantize", "Weight thresholds.", "max")
+    granularity: Granularity | None = _option("quantize", "Weight scales. [default: the target's]")
+    quantize_attention: bool = _option("quantize", "Also quantize products of two activations.", False)
+    decompose_rnn: bool = _option("quantize", "Rewrite LSTM, GRU and RNN as Gemms, to quantize them.", False)
+    without: tuple[Technique, ...] = _option("quantize", "Leave a technique of standard effort out.", ())
+    thresholds: Path | None = _option("quantize", "Take thresholds from a calibration cache.", metavar="FILE")
+    plan: Path | None = _option("quantize", "Replay this plan.json; needs no data.", metavar="FILE")
+    overrides: tuple[Override, ...] = _option("quantize", "", ())
+
+    task: Literal["detect", "segment", "pose", "classify", "embed", "raw"] | None = _option(
+        "budget", "How outputs are judged. [default: from the model]"
+    )
+    min_retention: float = _option("budget", "The share of the float metric to keep.", 0.99, ge=0, le=1)
+    min_int8: float = _option("budget", "The least share of multiply-adds to quantize.", 0.0, ge=0, le=1)
+
+    backend: Literal["auto", "tensorrt", "tensorrt-rtx", "simulate"] = _option("build", "The builder.", "auto")
+    min_shapes: tuple[str, ...] = _option("build", "Repeat for each profile.", (), "NAME:1x3x640x640,...")
+    opt_shapes: tuple[str, ...] = _option("build", "Repeat for each profile.", (), "NAME:1x3x640x640,...")
+    max_shapes: tuple[str, ...] = _option("build", "Repeat for each profile.", (), "NAME:8x3x640x640,...")
+    max_batch: int = _option("build", "The largest batch, where it is dynamic and no shapes are given.", 8, ge=1)
+    workspace: int | None = _option("build", "The builder's workspace limit.", metavar="MIB", ge=0)
+    timing_cache: Path | None = _option("build", "Read and update this timing cache.", metavar="FILE")
+    plugin: tuple[Path, ...] = _option("build", "Load a plugin library.", (), "FILE")
+    compute_capability: tuple[str, ...] = _option("build", "A GPU for TensorRT-RTX to build for.", (), "8.9")
+    tf32: bool = _option("build", "Let FP32 layers round to TF32.", False)
+    dla_core: int = _option("build", "For the tensorrt-dla target.", 0, ge=0)
+
+    require: Evidence = _option("gate", "The least evidence that may pass.", "simulated")
+    metric: Any = _option("gate", "Your own metric.", metavar="FILE.py:FUNCTION")
+    max_drop: float | None = _option("gate", "Gate on this absolute drop, in points, not on retention.", ge=0)
+    max_class_drop: float | None = _option("gate", "The most that one class may lose, in points.", ge=0)
+    conf: float = _option("gate", "The deployed confidence threshold.", 0.25, gt=0, lt=1)
+    max_precision_drop: float = _option("gate", "At --conf, in points.", 5.0, ge=0)
+    max_recall_drop: float = _option("gate", "At --conf, in points.", 5.0, ge=0)
+    max_score_drift: float = _option("gate", "The largest mean shift of confident scores.", 0.03, ge=0)
+    min_sqnr: float = _option("gate", "The lowest signal-to-noise ratio of any output.", 10.0, "DB")
+    baseline: Path | None = _option("gate", "An earlier release to hold this one against.", metavar="DIR")
+    max_regression: float = _option("gate", "The most to lose against --baseline, in points.", 0.5, ge=0)
+    gate_on_bound: bool = _option("gate", "Gate on the worse end of the 95% interval.", False)
+    min_speedup: float | None = _option("gate", "The least speed relative to an FP16 engine.", gt=0)
+    runner: Literal["polygraphy", "pycuda"] = _option("gate", "What executes the engine.", "polygraphy")
+
+    device: Literal["cpu", "cuda"] = _option("machine", "Where ONNX Runtime runs.", "cpu")
+    scheduler: str | None = _option("machine", "A Dask scheduler to spread the work over.", metavar="ADDRESS")
+
+
+# `float` cannot name a field without hiding the type from the fields below it.
+PUBLIC_NAMES = {"float_type": "float"}

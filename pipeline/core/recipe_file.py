@@ -1,0 +1,119 @@
+"""Validating options from flags, keyword arguments and TOML recipes into a Recipe."""
+
+import dataclasses
+import difflib
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
+
+from pipeline.core.errors import InputError
+from pipeline.core.files import read_text
+from pipeline.core.recipe import PUBLIC_NAMES, Override, Recipe
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+RECIPE_VERSION = 1
+FIELDS = {field.name: field for field in dataclasses.fields(Recipe)}
+FIELD_NAMES = {public: name for name, public in PUBLIC_NAMES.items()}
+# Written as lists or numbers in TOML and Python, and as text in flags.
+SEPARATORS = {"size": "x", "mean": ",", "std": ","}
+# A quoted path with backslashes that aren't doubled, in which TOML would read \t or \n as an escape.
+WINDOWS_PATH = re.compile(r"""^([^#'"\n]*=\s*)"((?:[^"'\\\n]+\\)+[^"'\\\n]*)\"""", re.MULTILINE)
+
+
+def make_recipe(config: Path | str | None = None, **options: Any) -> Recipe:
+    """Options win over the recipe file; None means not given."""
+    values = _read_recipe(Path(config)) if config else {}
+    values.update(_normalized({key: value for key, value in options.items() if value is not None}))
+    try:
+        recipe = TypeAdapter(Recipe).validate_python(values)
+    except ValidationError as error:
+        known = [*FIELDS, *(field.name for field in dataclasses.fields(Override))]
+        raise InputError(
+            f"{f'Options and {config}' if config else 'Options'}: {describe_invalid(error, known)}"
+        ) from error
+    for override in recipe.overrides:
+        if (override.node is None) == (override.tensor is None):
+            raise InputError("Each of `overrides` needs either `node` or `tensor`, to say what it applies to.")
+    return recipe
+
+
+def recipe_values(recipe: Recipe, *sections: str) -> dict[str, Any]:
+    """The options of the given sections (or all) as JSON values, under their public names."""
+    return {
+        PUBLIC_NAMES.get(name, name): _plain(getattr(recipe, name))
+        for name, field in FIELDS.items()
+        if not sections or field.metadata["section"] in sections
+    }
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(WINDOWS_PATH.sub(r"\1'\2'", read_text(path)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Use straight quotes, and / in paths.") from error
+
+
+def describe_invalid(error: ValidationError, known: Iterable[str]) -> str:
+    problem = error.errors()[0]
+    where = ".".join(PUBLIC_NAMES.get(str(part), str(part)) for part in problem["loc"])
+    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        close = difflib.get_close_matches(str(problem["loc"][-1]), list(known), 1)
+        return f"unknown key {where!r}. " + (f"Did you mean {close[0]!r}?" if close else "Remove it.")
+    return f"{where}: {problem['msg']}, got {str(problem['input'])[:80]!r}. Correct it."
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Override):
+        return {key: _plain(held) for key, held in vars(value).items() if held is not None}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Path):
+        return value.as_posix()
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def _normalized(options: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for key, value in options.items():
+        name = FIELD_NAMES.get(key, key.replace("-", "_"))
+        if name in SEPARATORS:
+            value = SEPARATORS[name].join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        elif name in FIELDS and get_origin(FIELDS[name].type) is tuple and not isinstance(value, list | tuple):
+            value = [value]
+        if name == "compute_capability":
+            value = [str(item) for item in value]
+        values[name] = str(value) if name == "target" else value
+    return values
+
+
+def _read_recipe(path: Path) -> dict[str, Any]:
+    """Relative paths count from the recipe's own folder."""
+    values = _normalized(read_toml(path))
+    if (version := values.pop("version", RECIPE_VERSION)) != RECIPE_VERSION:
+        raise InputError(
+            f"{path} is a version {version} recipe; this release reads {RECIPE_VERSION}. Upgrade trt-pipeline."
+        )
+
+    def located(value: Any) -> Any:
+        if isinstance(value, list):
+            return [located(item) for item in value]
+        return str(path.parent / Path(value.replace("\\", "/")).expanduser()) if isinstance(value, str) else value
+
+    tables = [values, *(table for table in values.get("overrides", ()) if isinstance(table, dict))]
+    for table in tables:
+        for name, value in table.items():
+            names_file = name in ("metric", "calibrator", "target") and re.search(r"\.py:|\.toml$", str(value))
+            if names_file or (name in FIELDS and Path in get_args(FIELDS[name].type)):
+                table[name] = located(value)
+    return values

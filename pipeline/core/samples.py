@@ -1,0 +1,104 @@
+"""What a data source hands to the stages."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How an image was fitted to the input: input pixel = original pixel * gain + offset, each as (x, y)."""
+
+    original_size: tuple[int, int]
+    input_size: tuple[int, int]
+    gain: tuple[float, float]
+    offset: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One labelled object, in the original image's pixels."""
+
+    class_index: int
+    box: tuple[float, float, float, float]  # x, y, width, height
+    area: float
+    crowd: bool = False
+    segmentation: Any = None  # COCO polygons or RLE
+    keypoints: tuple[float, ...] | None = None  # x, y, visibility for each point
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One image, array row or whole feed, with its label if the data has any."""
+
+    name: str
+    image: Path | None = None
+    geometry: Geometry | None = None
+    class_index: int | None = None
+    instances: tuple[Instance, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One complete, checked feed.
+
+    With `stacked`, row i of the feed is samples[i], and `padding` more rows fill a fixed batch.
+    Without it the feed came whole from the user and is one sample.
+    """
+
+    feed: Arrays
+    samples: tuple[Sample, ...]
+    stacked: bool = True
+    padding: int = 0
+
+    def without_padding(self, array: np.ndarray) -> np.ndarray:
+        rows = len(self.samples)
+        return array[:rows] if self.padding and array.shape[:1] == (rows + self.padding,) else array
+
+
+class Source(ABC):
+    """Samples in a fixed order, read on demand. Safe to use from several threads, and picklable."""
+
+    labelled: bool = False
+    class_names: tuple[str, ...] | None = None
+    skipped: tuple[str, ...] = ()  # corrupt files left out on request
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of samples."""
+
+    @property
+    @abstractmethod
+    def batch_count(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, index: int) -> Batch: ...
+
+    @abstractmethod
+    def subset(self, indices: Sequence[int]) -> "Source":
+        """The given samples, in the given order."""
+
+    @abstractmethod
+    def sample_names(self) -> list[str]: ...
+
+    @abstractmethod
+    def sample_hashes(self) -> list[str]:
+        """A digest of each sample's content, whatever its name and label."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A digest of content, labels and preprocessing, whatever the paths."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.batch, range(self.batch_count))
+
+    def spread(self, count: int) -> "Source":
+        """At most `count` samples, chosen by content so that file order and names don't matter."""
+        hashes = self.sample_hashes()
+        return self.subset(sorted(range(len(self)), key=hashes.__getitem__)[:count])

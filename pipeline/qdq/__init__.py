@@ -1,0 +1,1 @@
+"""Placing, fitting, writing, reading and linting Q/DQ."""

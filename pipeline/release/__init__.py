@@ -1,0 +1,1 @@
+"""The output folder: atomic publishing, reuse of finished stages, the manifest."""

@@ -1,0 +1,1 @@
+"""Decoding and metrics for each kind of model."""

@@ -1,0 +1,1 @@
+"""Comparing a candidate with the float model, and reaching a verdict."""
