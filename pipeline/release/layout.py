@@ -1,0 +1,45 @@
+"""The names in an output folder, and which of its files are made from which."""
+
+from enum import IntEnum
+
+FLOAT_MODEL = "model.float.onnx"
+MODEL = "model.int8.onnx"
+PLAN = "plan.json"
+STATS = "stats.npz"
+ENGINES = ("model.engine", "model.rtx.engine")
+REJECTED_SUFFIX = ".rejected"
+REPORT = "report.json"
+MANIFEST = "manifest.json"
+
+WORK = ".trt-pipeline"
+LAST_GOOD = "last-good"
+REPLACED = "replaced"
+
+
+class Step(IntEnum):
+    """A file describes those of earlier steps, and is stale once one of them changes."""
+
+    SOURCE = 0
+    MODEL = 1
+    ENGINE = 2
+    VERDICT = 3
+    EXPORT = 4
+
+
+# In the order of publishing: whoever finds a verdict finds all that it speaks of.
+STEPS = {
+    **dict.fromkeys((f"{FLOAT_MODEL}.data", FLOAT_MODEL, STATS), Step.SOURCE),
+    **dict.fromkeys(("plan.npz", PLAN, f"{MODEL}.data", MODEL), Step.MODEL),
+    **dict.fromkeys(("build.log", "build.json", *(name + REJECTED_SUFFIX for name in ENGINES), *ENGINES), Step.ENGINE),
+    **dict.fromkeys(("report.html", "summary.md", "junit.xml", REPORT, MANIFEST), Step.VERDICT),
+}
+
+
+def with_companions(name: str) -> list[str]:
+    """A file and those without which it cannot be read."""
+    return [name, "plan.npz" if name == PLAN else f"{name}.data"]
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a name read from a record stays inside its folder."""
+    return name not in ("", ".", "..") and not set(name) & set("/\\:\0")

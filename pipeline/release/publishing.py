@@ -1,0 +1,192 @@
+"""Moving staged files into the output folder.
+
+Plain files cannot be swapped as a set. So everything that needs disk space comes first, a passing release is
+secured in last-good/, and only then are names changed: verdicts leave first and arrive last.
+"""
+
+import json
+import shutil
+from collections.abc import Iterable, Sequence
+from itertools import count
+from pathlib import Path
+
+from pipeline.core.errors import InputError
+from pipeline.core.files import write_atomic
+from pipeline.core.progress import log
+from pipeline.release.cache import StageCache
+from pipeline.release.layout import (
+    ENGINES,
+    LAST_GOOD,
+    MANIFEST,
+    MODEL,
+    REJECTED_SUFFIX,
+    REPLACED,
+    STEPS,
+    WORK,
+    Step,
+    is_plain_name,
+    with_companions,
+)
+from pipeline.release.storage import Hasher, duplicate, empty_folder, flush, read_record
+
+
+class Publication:
+    """One change of an output folder. It holds one release: older files stay only if the new ones came from them."""
+
+    def __init__(self, out: Path, staging: Path, inputs: Sequence[Path], hasher: Hasher, exports: bool = False) -> None:
+        self.out, self.staging, self._hash, self._exports = out, staging, hasher, exports
+        self._inputs = [path.resolve() for path in inputs]
+        self._ledger_path = out / WORK / "published.json"
+        self._ledger = _entries(read_record(self._ledger_path))
+        self._listed = _listed(out)
+        self.staged = self._digests(staging, (path.name for path in staging.iterdir() if path.name[0] != "."))
+        self.standing = self._digests(out, {*STEPS, *self._ledger, *self.staged})
+        self.changed = [name for name, digest in self.staged.items() if self.standing.get(name) != digest]
+        self.sources = self._find_sources()
+
+    def contents(self) -> dict[str, str]:
+        """The hash of every file of the new release."""
+        start = max(map(self._step, self.sources), default=-1)
+        first_change = min(map(self._step, self.changed), default=Step.EXPORT)
+        rejected = {name.removesuffix(REJECTED_SUFFIX) for name in self.staged if name.endswith(REJECTED_SUFFIX)}
+        kept = {
+            name: digest
+            for name, digest in self.standing.items()
+            if name not in rejected and (name in self.sources or self._step(name) < min(start + 1, first_change))
+        }
+        return {**kept, **self.staged}
+
+    def carry_out(self, cache: StageCache) -> None:
+        if blocked := [name for name in self.staged if (self.out / name).is_dir()]:
+            raise InputError(f"{self.out / blocked[0]} is a folder, where a file must go. Move it, or change --out.")
+        # The same files again leave the folder as it is, unless a verdict came with them: that speaks for all of it.
+        replaces = MANIFEST in self.staged or (self.changed and not self._exports)
+        after = self.contents() if replaces else {**self.standing, **self.staged}
+        leaving = [name for name in self.standing if name not in after or name in self.changed]
+        for name in self.changed:
+            flush(self.staging / name)
+        self._set_aside(leaving, after)
+        if replaces and (leaving or self.changed):
+            self._secure_release(cache)
+        ours = {name: digest for name, digest in self.standing.items() if self._is_ours(name)}
+        self._write_ledger(ours, self.staged)
+        for name in self._in_order(leaving)[::-1]:
+            (self.out / name).unlink()
+        for name in self._in_order(self.changed):
+            (self.staging / name).replace(self.out / name)
+        flush(self.out)
+        self._write_ledger({name: ours[name] for name in ours if name not in leaving}, self.staged)
+        if MANIFEST in self.staged and _passed(self.out) and self._last_good_is_only_ours():
+            self._discard_last_good()
+
+    def _digests(self, folder: Path, names: Iterable[str]) -> dict[str, str]:
+        return {name: digest for name in sorted(names) if (digest := self._hash(folder / name))}
+
+    def _step(self, name: str) -> int:
+        if name in STEPS:
+            return STEPS[name]
+        if name not in self.staged and name in self._ledger:
+            return int(self._ledger[name]["step"])
+        if self._exports:
+            return Step.EXPORT
+        return Step.MODEL if MODEL in self.staged else Step.ENGINE  # unnamed files go with what was made first
+
+    def _in_order(self, names: Iterable[str]) -> list[str]:
+        order = list(STEPS)
+        return sorted(names, key=lambda name: (self._step(name), order.index(name) if name in order else -1))
+
+    def _find_sources(self) -> set[str]:
+        """The standing files that this command read, here or as a copy elsewhere."""
+        sizes = {(self.out / name).stat().st_size for name in self.standing}
+        read = {self._hash(path) for path in self._inputs if path.is_file() and path.stat().st_size in sizes}
+        found = [name for name, digest in self.standing.items() if digest in read]
+        return {held for name in found for held in with_companions(name) if held in self.standing}
+
+    def _is_ours(self, name: str) -> bool:
+        """Whether the file stands as it was published. A copied folder has only its manifest to tell."""
+        if name == MANIFEST and self._listed:
+            return True
+        known = [*self._ledger.get(name, {}).get("sha256", ()), self._listed.get(name)]
+        return self.standing[name] in known
+
+    def _set_aside(self, leaving: Sequence[str], after: dict[str, str]) -> None:
+        """Keeps inputs, and files edited or put here by someone else, whose content would otherwise be gone."""
+        precious = [name for name in leaving if (self.out / name).resolve() in self._inputs or not self._is_ours(name)]
+        lost = [name for name in precious if self.standing[name] not in after.values()]
+        if not lost:
+            return
+        aside = empty_folder(self.out / WORK / "aside")
+        for name in {held for name in lost for held in with_companions(name) if held in self.standing}:
+            duplicate(self.out / name, aside / (f"{name}.replaced" if name in ENGINES else name))
+        log.warning("Kept the earlier %s in %s", ", ".join(lost), self._move_to_replaced(aside))
+
+    def _move_to_replaced(self, folder: Path) -> Path:
+        for path in folder.iterdir():
+            flush(path)
+        target = next(path for serial in count(1) if not (path := self.out / REPLACED / str(serial)).exists())
+        target.parent.mkdir(exist_ok=True)
+        return folder.replace(target)
+
+    def _secure_release(self, cache: StageCache) -> None:
+        """A file of the release that has since been edited or deleted comes back from the cache."""
+        if not _passed(self.out):
+            return
+        found = {
+            name: self.out / name if self._hash(self.out / name) == digest else cache.find(digest)
+            for name, digest in self._listed.items()
+        }
+        if not all(found.values()) and _passed(self.out / LAST_GOOD):
+            return
+        secured = empty_folder(self.out / WORK / "secured")
+        for name, path in {**found, MANIFEST: self.out / MANIFEST}.items():
+            if path:
+                duplicate(path, secured / name)
+                flush(secured / name)
+        if self._last_good_is_only_ours():
+            self._discard_last_good()
+        elif (self.out / LAST_GOOD).exists():
+            log.warning("Moved %s to %s", self.out / LAST_GOOD, self._move_to_replaced(self.out / LAST_GOOD))
+        secured.replace(self.out / LAST_GOOD)
+        flush(self.out)
+
+    def _last_good_is_only_ours(self) -> bool:
+        folder = self.out / LAST_GOOD
+        if not _passed(folder) or any(path.is_relative_to(folder.resolve()) for path in self._inputs):
+            return False
+        return {path.name for path in folder.iterdir()} <= {MANIFEST, *_listed(folder)}
+
+    def _discard_last_good(self) -> None:
+        """By a rename, so that no part of a release is ever left under that name."""
+        discarded = self.out / WORK / "discarded"
+        shutil.rmtree(discarded, ignore_errors=True)
+        (self.out / LAST_GOOD).replace(discarded)
+        shutil.rmtree(discarded, ignore_errors=True)
+
+    def _write_ledger(self, *sets: dict[str, str]) -> None:
+        """Written before the change too, so that the run after a kill knows both the old files and the new."""
+        entries = {
+            name: {"step": int(self._step(name)), "sha256": [held[name] for held in sets if name in held]}
+            for name in sorted(set().union(*sets))
+        }
+        write_atomic(self._ledger_path, json.dumps(entries))
+
+
+def _entries(record: dict) -> dict[str, dict]:
+    return {
+        name: entry
+        for name, entry in record.items()
+        if is_plain_name(name)
+        and isinstance(entry, dict)
+        and isinstance(entry.get("step"), int)
+        and isinstance(entry.get("sha256"), list)
+    }
+
+
+def _listed(folder: Path) -> dict[str, str]:
+    manifest = read_record(folder / MANIFEST)
+    files = manifest.get("files") if manifest.get("format") == "trt-pipeline-manifest" else None
+    return {name: str(files[name]) for name in files if is_plain_name(name)} if isinstance(files, dict) else {}
+
+
+def _passed(folder: Path) -> bool:
+    return bool(_listed(folder)) and read_record(folder / MANIFEST).get("verdict") == "pass"

@@ -1,0 +1,171 @@
+"""One command's hold on an output folder: a lock, a staging area, reuse of earlier stages, and publishing.
+
+    with Workspace(out, inputs=[model_path]) as ws:
+        value = ws.cached("quantize", key, lambda: write_something(ws.path("model.int8.onnx")))
+        ws.publish()
+
+Nothing in the folder changes before `publish`.
+"""
+
+import errno
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+
+from pipeline.core.errors import InputError, MachineError
+from pipeline.core.progress import log
+from pipeline.release.cache import StageCache
+from pipeline.release.layout import ENGINES, REJECTED_SUFFIX, WORK
+from pipeline.release.publishing import Publication
+from pipeline.release.storage import Hasher, duplicate, empty_folder, identity
+
+T = TypeVar("T")
+SCRATCH_FOLDERS = ("staging", "aside", "secured", "discarded")
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+
+
+class Workspace:
+    """`inputs` are the files that the command reads (None is skipped). Those that live in `out` are never lost."""
+
+    def __init__(self, out: Path, inputs: Iterable[Path | None] = ()) -> None:
+        self.out = Path(out)
+        self.hash = Hasher()
+        self.reused: list[str] = []
+        self._inputs = [Path(path) for path in inputs if path]
+        self._work = self.out.absolute() / WORK
+        self._staging = self._work / "staging"
+        self._cache = StageCache(self._work / "cache", self.hash)
+        self._lock = FileLock(self._work / "lock")
+
+    def __enter__(self) -> "Workspace":
+        folders = (self._work.parent, *self._work.parent.parents)
+        self._new_folders = [folder for folder in folders if not folder.exists()]
+        if blocking := [folder for folder in folders if folder.exists() and not folder.is_dir()]:
+            raise InputError(f"{blocking[0]} is a file, so {self.out} cannot be a folder. Choose another --out.")
+        try:
+            self._acquire()
+            self._first_use = not any((self._work / name).exists() for name in ("cache", "published.json"))
+            self._clear_scratch()
+            empty_folder(self._staging)
+            (self._work / ".gitignore").write_text("*\n")
+        except OSError as error:
+            self._lock.release()
+            raise self._cannot_write(error) from error
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            self._clear_scratch()
+            holds_nothing = not any((self._work / name).exists() for name in ("cache", "published.json"))
+            if holds_nothing or (isinstance(error, InputError) and self._first_use):
+                self._leave_no_trace()
+        finally:
+            self._lock.release()
+        if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+            raise self._cannot_write(error) from error
+
+    def path(self, name: str) -> Path:
+        """Where to write a file that `publish` will put in the folder, and to read it until then."""
+        return self._staging / name
+
+    def find(self, name: str) -> Path | None:
+        """A file of the coming release: staged, or standing in the folder and staying there."""
+        if self.path(name).is_file():
+            return self.path(name)
+        return self.out / name if (self.out / name).is_file() and name in self.contents() else None
+
+    def add_inputs(self, *paths: Path | None) -> None:
+        self._inputs += [path for path in paths if path and path.absolute().parent != self._staging]
+
+    def cached(self, stage: str, key: object, produce: Callable[[], T], kind: Any = None) -> T:
+        """What `produce` returns and the files that it stages, from an earlier run if `key` was the same then.
+
+        `key` is JSON-like and must cover every input; library versions and this package's code are added to it.
+        The value must be JSON, or of the dataclass or pydantic type given as `kind`. Calls may nest.
+        """
+        if entry := self._cache.restore(stage, key, self._staging):
+            log.info("%s: inputs unchanged, reusing the earlier result", stage)
+            self.reused.append(stage)
+            return _adapter(kind).validate_python(entry["value"]) if kind else entry["value"]
+        before = self._staged()
+        value = produce()
+        written = {name: self.path(name) for name, mark in self._staged().items() if before.get(name) != mark}
+        plain = _adapter(kind).dump_python(value, mode="json") if kind else value
+        self._cache.store(stage, key, written, json.loads(json.dumps(plain)))
+        return value
+
+    def reject_engines(self) -> None:
+        """Takes the engine's name from one that failed its gate, be it new or an input that lives in the folder."""
+        for name in ENGINES:
+            if self.path(name).is_file():
+                self.path(name).replace(self.path(name + REJECTED_SUFFIX))
+            elif standing := self.find(name):
+                duplicate(standing, self.path(name + REJECTED_SUFFIX))
+
+    def contents(self) -> dict[str, str]:
+        """The hash of each file that the release will hold if it is published now."""
+        return Publication(self.out, self._staging, self._inputs, self.hash).contents()
+
+    def publish(self, passed: bool = True, exports: bool = False) -> list[Path]:
+        """Replaces the folder's release with the staged files, and returns their new paths.
+
+        With `exports` they are added to the release instead, and go when it is replaced.
+        """
+        try:
+            if not passed:
+                self.reject_engines()
+            publication = Publication(self.out, self._staging, self._inputs, self.hash, exports)
+            publication.carry_out(self._cache)
+            self._cache.prune()
+        except OSError as error:
+            raise self._cannot_write(error) from error
+        self._first_use = False
+        return [self.out / name for name in publication.staged]
+
+    def _staged(self) -> dict[str, tuple[int, ...]]:
+        return {path.name: identity(path) for path in self._staging.iterdir() if path.is_file()}
+
+    def _acquire(self) -> None:
+        patience = 0
+        while True:
+            try:
+                self._work.mkdir(parents=True, exist_ok=True)
+                self._lock.acquire(timeout=patience)
+            except Timeout:
+                log.warning("Another run is using %s; waiting for it", self.out)
+                patience = -1
+                continue
+            except FileNotFoundError:  # the run that held the lock has just removed its traces
+                self._work.mkdir(parents=True, exist_ok=True)
+                continue
+            if Path(self._lock.lock_file).exists():
+                return
+            self._lock.release()
+
+    def _clear_scratch(self) -> None:
+        for name in SCRATCH_FOLDERS:
+            shutil.rmtree(self._work / name, ignore_errors=True)
+
+    def _leave_no_trace(self) -> None:
+        """The lock goes last, and folders only if they are empty: a waiting run may start at that moment."""
+        shutil.rmtree(self._work / "cache", ignore_errors=True)
+        with suppress(OSError):
+            for name in (".gitignore", "lock"):
+                (self._work / name).unlink(missing_ok=True)
+            for folder in (self._work, *self._new_folders):
+                folder.rmdir()
+
+    def _cannot_write(self, error: OSError) -> MachineError:
+        return MachineError(f"Cannot write in {self.out}: {error.strerror}. Free some space or choose another --out.")
+
+
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
