@@ -31,9 +31,12 @@ def load_model(path: Path) -> Model:
         raise InputError(f"{path} is damaged: {one_line(error)}. Export or copy it again.") from error
 
 
-def from_proto(proto: ModelProto, label: str = "the model", folder: Path = Path()) -> Model:
-    """Takes the proto apart; the caller must not use it afterwards."""
-    weights = {tensor.name: _read_tensor(tensor, folder, label) for tensor in proto.graph.initializer}
+def from_proto(
+    proto: ModelProto, label: str = "the model", folder: Path = Path(), weights: Arrays | None = None
+) -> Model:
+    """Takes the proto apart; the caller must not use it afterwards. `weights` are those that it lacks."""
+    weights = dict(weights or {})
+    weights.update((tensor.name, _read_tensor(tensor, folder, label)) for tensor in proto.graph.initializer)
     proto.graph.ClearField("initializer")
     if proto.graph.sparse_initializer:
         raise InputError(f"{label} has sparse initializers, which TensorRT does not read. Export dense weights.")

@@ -1,0 +1,91 @@
+"""From a tensor's statistics to its threshold: the largest magnitude that quantization keeps."""
+
+from typing import Protocol
+
+import numpy as np
+
+from pipeline.core.stats import TensorStats
+from pipeline.core.target import Scheme
+
+KL_BINS, KL_LEVELS = 2048, 128
+CANDIDATE_RATIOS = np.geomspace(1, 2.0**-16, 16 * 16 + 1)
+FP8_RELATIVE_STEP = 2.0**-3.5  # three mantissa bits, averaged over an octave
+FP8_SMALLEST_STEP = 2.0**-9
+
+
+class Calibrator(Protocol):
+    """A user's own rule."""
+
+    def threshold(self, name: str, stats: TensorStats) -> float: ...
+
+
+def threshold(stats: TensorStats, method: str, scheme: Scheme, percentile: float = 99.999) -> float:
+    if stats.amax == 0 or method == "max":
+        return stats.amax
+    if method == "percentile":
+        return _percentile(stats, percentile)
+    return _entropy(stats) if method == "entropy" else least_error(stats, scheme)
+
+
+def _percentile(stats: TensorStats, percentile: float) -> float:
+    magnitudes, counts = stats.magnitudes()
+    reached = np.searchsorted(np.cumsum(counts), counts.sum() * percentile / 100)
+    return stats.amax if reached >= len(counts) - 1 else float(magnitudes[reached]) or stats.amax
+
+
+def least_error(stats: TensorStats, scheme: Scheme, clip_weight: float = 1.0) -> float:
+    """Minimizes rounding noise plus `clip_weight` times the squared error of clipping."""
+    magnitudes, counts = stats.magnitudes()
+    candidates = stats.amax * CANDIDATE_RATIOS
+    if scheme.symmetric:
+        steps = candidates / scheme.qmax
+    else:
+        span = np.minimum(candidates, max(stats.maximum, 0)) + np.minimum(candidates, max(-stats.minimum, 0))
+        steps = span / (scheme.qmax - scheme.qmin)
+    count, first, second = (
+        np.concatenate([[0], np.cumsum((counts * magnitudes**power)[::-1])])[::-1] for power in range(3)
+    )
+    kept = np.searchsorted(magnitudes, candidates, "right")
+    clipping = np.maximum(second[kept] - 2 * candidates * first[kept] + candidates**2 * count[kept], 0)
+    if scheme.dtype == "fp8":
+        steps = steps * FP8_SMALLEST_STEP
+        clipping += (second[0] - second[kept]) * FP8_RELATIVE_STEP**2 / 12
+    # A value far below one step rounds to zero, and its error is the value itself.
+    small = np.minimum(np.searchsorted(magnitudes, steps / np.sqrt(12)), kept)
+    rounding = second[0] - second[small] + (count[small] - count[kept]) * steps**2 / 12
+    return float(candidates[np.argmin(rounding + clip_weight * clipping)])
+
+
+def _entropy(stats: TensorStats) -> float:
+    """The cut whose 128-level histogram diverges least from the clipped original."""
+    histogram = _linear_histogram(stats)
+    histogram[0] = histogram[1]  # the spike of zeros behind a Relu says nothing about the range
+    mass, occupied = (np.concatenate([[0], np.cumsum(part)]) for part in (histogram, histogram > 0))
+    self_information = np.concatenate([[0], np.cumsum(histogram * _log(histogram))])
+    cuts = np.arange(KL_LEVELS, KL_BINS + 1)
+    edges = -(-cuts[:, None] * np.arange(KL_LEVELS + 1) // KL_LEVELS)
+    level_mass = np.diff(mass[edges])
+    log_q = _log(level_mass / np.maximum(np.diff(occupied[edges]), 1))
+    last, tail = histogram[cuts - 1], mass[-1] - mass[cuts]
+    p_log_p = self_information[cuts - 1] + (last + tail) * _log(last + tail)
+    p_log_q = (level_mass * log_q).sum(1) + tail * log_q[:, -1]
+    divergence = (p_log_p - p_log_q) / mass[-1] + _log(mass[cuts]) - _log(mass[-1:])
+    divergence[(tail > 0) & (last == 0)] = np.inf
+    best = len(cuts) - 1 - np.argmin(np.round(divergence, 12)[::-1])
+    return float(cuts[best] * stats.amax / KL_BINS)
+
+
+def _linear_histogram(stats: TensorStats) -> np.ndarray:
+    """Each stored bin's count is spread evenly over its width."""
+    magnitudes, counts = stats.magnitudes()
+    half_width = 2.0 ** (np.frexp(magnitudes)[1] - 9)
+    knots = np.stack([magnitudes - half_width, magnitudes + half_width], 1) * (magnitudes > 0)[:, None]
+    cumulative = np.cumsum(counts)
+    heights = np.stack([cumulative - counts, cumulative], 1)
+    inner_edges = np.linspace(0, stats.amax, KL_BINS + 1)[1:-1]
+    below = np.interp(inner_edges, np.maximum.accumulate(knots.reshape(-1)), heights.reshape(-1))
+    return np.diff(below, prepend=0, append=cumulative[-1])
+
+
+def _log(values: np.ndarray) -> np.ndarray:
+    return np.log(np.where(values > 0, values, 1))

@@ -1,0 +1,43 @@
+"""Named arrays with a versioned JSON header, as an .npz whose bytes depend on its content alone."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.errors import InputError, one_line
+from pipeline.core.files import atomic_file
+from pipeline.core.samples import Arrays
+
+HEADER = "header.json"
+
+
+def save_arrays(path: Path, kind: str, version: int, header: Mapping[str, Any], arrays: Arrays) -> None:
+    """Members are numbered, because a tensor's name is no safe file name."""
+    with atomic_file(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        described = {"format": kind, "version": version, **header, "arrays": list(arrays)}
+        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(described))
+        for index, array in enumerate(arrays.values()):
+            with archive.open(zipfile.ZipInfo(f"{index}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array, order="C"), allow_pickle=False)
+
+
+def load_arrays(path: Path, kind: str, version: int) -> tuple[dict[str, Any], Arrays]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            header = json.loads(archive.read(HEADER))
+            if header["format"] != kind:
+                raise ValueError(f"it holds {header['format']}")
+            if header["version"] != version:
+                raise InputError(f"{path} has format version {header['version']}. Upgrade trt-pipeline to read it.")
+            arrays = {}
+            for index, name in enumerate(header["arrays"]):
+                with archive.open(f"{index}.npy") as member:
+                    arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"Cannot read {path} as {kind}: {one_line(error)}. Restore it, or make it again.") from error
+    return header, arrays

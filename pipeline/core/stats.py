@@ -1,0 +1,130 @@
+"""What calibration saw of each tensor.
+
+The histogram counts the top 16 bits of each float32. It needs no range, keeps the sign, resolves 1 part in 128
+at every magnitude, and merges exactly in any order.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.core.array_file import load_arrays, save_arrays
+
+BINS = 1 << 16
+SIGN_BIN = 1 << 15
+FIRST_INFINITE_BIN = 0x7F80
+FORMAT, VERSION = "trt-pipeline-stats", 1
+
+
+@dataclass(frozen=True)
+class TensorStats:
+    """Only occupied bins are stored. `low` and `high` are finite extremes: one for each channel, or one in all."""
+
+    bins: np.ndarray
+    counts: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def minimum(self) -> float:
+        return float(self.low.min())
+
+    @property
+    def maximum(self) -> float:
+        return float(self.high.max())
+
+    @property
+    def amax(self) -> float:
+        return max(-self.minimum, self.maximum, 0.0)
+
+    @property
+    def channel_amax(self) -> np.ndarray:
+        return np.maximum(np.maximum(-self.low, self.high), 0)
+
+    @property
+    def non_finite(self) -> float:
+        """How many values were NaN or infinite."""
+        return float(self.counts[self.bins % SIGN_BIN >= FIRST_INFINITE_BIN].sum())
+
+    def values(self) -> tuple[np.ndarray, np.ndarray]:
+        """Signed bin centres in rising order, and their counts."""
+        finite = self.bins % SIGN_BIN < FIRST_INFINITE_BIN
+        bins = self.bins[finite].astype(np.uint32)
+        centres = np.where(bins % SIGN_BIN, (bins << 16 | SIGN_BIN).view(np.float32), 0).astype(np.float64)
+        order = np.argsort(centres, kind="stable")
+        return centres[order].clip(self.minimum, self.maximum), self.counts[finite][order]
+
+    def magnitudes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Bin centres of |x| in rising order, and their counts."""
+        centres, counts = self.values()
+        distinct, index = np.unique(np.abs(centres), return_inverse=True)
+        return distinct, np.bincount(index, counts, len(distinct))
+
+    def merged(self, other: "TensorStats") -> "TensorStats":
+        bins = np.union1d(self.bins, other.bins)
+        counts = np.zeros(len(bins), np.result_type(self.counts, other.counts))
+        for part in (self, other):
+            counts[np.searchsorted(bins, part.bins)] += part.counts
+        return TensorStats(bins, counts, *widest(self.low, self.high, other.low, other.high))
+
+
+def widest(*extremes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Joins two (low, high) pairs; channel by channel only if both have the same channels."""
+    low, high, other_low, other_high = extremes
+    if low.shape != other_low.shape:
+        low, other_low = low.min(keepdims=True), other_low.min(keepdims=True)
+        high, other_high = high.max(keepdims=True), other_high.max(keepdims=True)
+    return np.minimum(low, other_low), np.maximum(high, other_high)
+
+
+def pooled(parts: Iterable[TensorStats]) -> TensorStats:
+    first, *rest = parts
+    for part in rest:
+        first = first.merged(part)
+    return first
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`key` names the model, data and preprocessing that were observed."""
+
+    key: str = ""
+    samples: int = 0
+    tensors: dict[str, TensorStats] = field(default_factory=dict)
+    input_shapes: dict[str, list[list[int]]] = field(default_factory=dict)  # every distinct shape, sorted
+
+    def merged(self, other: "Stats") -> "Stats":
+        """As if one pass had seen the samples of both."""
+        tensors = {**other.tensors, **self.tensors}
+        tensors.update(
+            {
+                name: self.tensors[name].merged(other.tensors[name])
+                for name in tensors
+                if name in self.tensors and name in other.tensors
+            }
+        )
+        shapes = {
+            name: sorted(
+                map(list, {tuple(shape) for part in (self, other) for shape in part.input_shapes.get(name, [])})
+            )
+            for name in {**self.input_shapes, **other.input_shapes}
+        }
+        return Stats(self.key, self.samples + other.samples, tensors, shapes)
+
+
+def save_stats(stats: Stats, path: Path) -> None:
+    names = sorted(stats.tensors)
+    arrays = {f"{part}:{name}": array for name in names for part, array in vars(stats.tensors[name]).items()}
+    header = {"key": stats.key, "samples": stats.samples, "input_shapes": stats.input_shapes, "tensors": names}
+    save_arrays(path, FORMAT, VERSION, header, arrays)
+
+
+def load_stats(path: Path) -> Stats:
+    header, arrays = load_arrays(path, FORMAT, VERSION)
+    tensors = {
+        name: TensorStats(*(arrays[f"{part}:{name}"] for part in ("bins", "counts", "low", "high")))
+        for name in header["tensors"]
+    }
+    return Stats(header["key"], header["samples"], tensors, header["input_shapes"])
