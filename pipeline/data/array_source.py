@@ -1,0 +1,224 @@
+"""Arrays as a Source: feeds one by one, or one file whose leading axis counts the samples."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.errors import InputError
+from pipeline.core.model import Model, TensorSpec, raw_bytes
+from pipeline.core.recipe import Recipe
+from pipeline.core.samples import Arrays, Sample
+from pipeline.data.array_files import Index, Spool, StoredArray
+from pipeline.data.classes import is_classifier, model_classes
+from pipeline.data.feeds import as_input_type, by_input, check_numeric, fits, label_of, wrong_shape
+from pipeline.data.items import BatchAxis, Item, ItemSource
+from pipeline.data.limits import MAX_SAMPLE_BYTES, MAX_SAMPLES
+
+
+@dataclass(frozen=True)
+class Record:
+    """The arrays of one file, or of one step of a data loader. Messages call it `where`."""
+
+    name: str
+    where: str
+    arrays: Mapping[str, StoredArray]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One input of one sample: a slice of a stored array, and the shape in which the model takes it."""
+
+    spec: TensorSpec
+    stored: StoredArray | np.ndarray
+    index: Index
+    shape: tuple[int, ...]
+
+    def read(self) -> np.ndarray:
+        held = self.stored.copy() if isinstance(self.stored, np.ndarray) else self.stored.read(self.index)
+        return held.reshape(self.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another machine cannot see this one's temporary files, so those values travel."""
+        spooled = isinstance(self.stored, StoredArray) and self.stored.spool is not None
+        return Part, (self.spec, self.read() if spooled else self.stored, self.index, self.shape)
+
+
+class ArrayItem(Item):
+    def __init__(self, name: str, where: str, parts: list[Part], class_index: int | None = None) -> None:
+        self.name, self.where, self.parts, self.class_index = name, where, parts, class_index
+        for part in parts:
+            if math.prod(part.shape) * part.stored.dtype.itemsize > MAX_SAMPLE_BYTES:
+                raise InputError(f"{where}: {part.spec.name!r} is over {MAX_SAMPLE_BYTES >> 30} GB. Split the feed.")
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(part.shape for part in self.parts)
+
+    def load(self) -> tuple[Arrays, Sample]:
+        feed = {part.spec.name: as_input_type(part.read(), part.spec, self.where) for part in self.parts}
+        return feed, Sample(self.name, class_index=self.class_index)
+
+    def hash_content(self) -> str:
+        """Of what the model gets, so that the same values count as the same however they were saved."""
+        digest = hashlib.sha256()
+        for array in self.load()[0].values():
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            digest.update(raw_bytes(array))
+        return digest.hexdigest()
+
+    def label_values(self) -> Any:
+        return self.class_index
+
+
+def source_of_feeds(records: Iterable[Record], model: Model, recipe: Recipe, labels: bool) -> ItemSource:
+    """Each record is one sample, unless it is labelled or does not fill a fixed batch: then each row is."""
+    axis, listed = BatchAxis.of(model), list(records)
+    feeds = [_whole_parts(record, model, axis) for record in listed]
+    fixed = axis.size if axis else None
+    uneven = fixed is not None and any(part.shape[0] != fixed for parts in feeds for part in parts)
+    by_row = axis is not None and (uneven or _has_labels(listed[0], model, recipe))
+    spool = Spool(listed[0].where)
+    groups = [
+        _rows(record, parts, spool) if by_row else [ArrayItem(record.name, record.where, parts)]
+        for record, parts in zip(listed, feeds, strict=True)
+    ]
+    if by_row and fixed not in (None, 1):
+        _check_stackable([item for group in groups for item in group])
+    return _source(listed, groups, by_row, model, recipe, labels)
+
+
+def source_of_stack(record: Record, model: Model, recipe: Recipe, labels: bool) -> ItemSource:
+    """The leading axis counts rows if it takes the place of the batch axis, and whole feeds if it comes before it."""
+    axis, inputs = BatchAxis.of(model), _inputs(record, model)
+    if all(spec.shape is not None and len(stored.shape) < len(spec.shape) for spec, stored in inputs):
+        return source_of_feeds([record], model, recipe, labels)
+    spool = Spool(record.where)
+    if axis is not None and all(len(stored.shape) == len(spec.shape or ()) for spec, stored in inputs):
+        return _source([record], [_rows(record, _whole_parts(record, model, axis), spool)], True, model, recipe, labels)
+    columns = [_feeds_along(spec, stored, record.where, spool) for spec, stored in inputs]
+    counts = {column[0].spec.name: len(column) for column in columns if column[0].index is not None}
+    count = _common_count(counts, record.where) if counts else 1
+    items = [
+        ArrayItem(f"{record.name}[{at}]", f"{record.where}, sample {at}", [held[at % len(held)] for held in columns])
+        for at in range(count)
+    ]
+    one_row_each = axis is not None and all(shape[0] == 1 for shape in items[0].shapes)
+    return _source([record], [items], one_row_each, model, recipe, labels)
+
+
+def are_single_rows(items: Iterable[Item]) -> bool:
+    """Whether whole feeds can be stacked into a larger batch."""
+    shapes = {item.shapes if isinstance(item, ArrayItem) else None for item in items}
+    return len(shapes) == 1 and all(shape[:1] == (1,) for shape in shapes.pop() or [()])
+
+
+def _inputs(record: Record, model: Model) -> list[tuple[TensorSpec, StoredArray]]:
+    for name, stored in record.arrays.items():
+        if len(record.arrays) == 1:  # a dict saved by np.save: its keys cannot be seen
+            check_numeric(stored.dtype, name, record.where)
+    arrays = by_input(record.arrays, model, record.where)
+    for name, stored in arrays.items():
+        check_numeric(stored.dtype, name, record.where)
+    return [(spec, arrays[spec.name]) for spec in model.inputs]
+
+
+def _whole_parts(record: Record, model: Model, axis: BatchAxis | None) -> list[Part]:
+    """With a batch axis added where it is missing. Its length is left open if all inputs share it."""
+    parts = []
+    for spec, stored in _inputs(record, model):
+        dims = (None, *spec.shape[1:]) if axis and spec.shape else spec.shape
+        shapes = [stored.shape, (1, *stored.shape), *([()] if stored.shape == (1,) else [])]
+        shape = next((shape for shape in shapes if fits(shape, dims)), None)
+        if shape is None or (axis and shape[0] == 0):
+            raise wrong_shape(record.where, spec, stored.shape)
+        parts.append(Part(spec, stored, None, shape))
+    return parts
+
+
+def _rows(record: Record, parts: list[Part], spool: Spool) -> list[ArrayItem]:
+    count = _common_count({part.spec.name: part.shape[0] for part in parts}, record.where)
+    if count == 1:
+        return [ArrayItem(record.name, record.where, parts)]
+    arrays = [(part, part.stored.seekable(spool)) for part in parts if isinstance(part.stored, StoredArray)]
+    return [
+        ArrayItem(
+            f"{record.name}[{at}]",
+            f"{record.where}, sample {at}",
+            [Part(part.spec, stored, at, (1, *part.shape[1:])) for part, stored in arrays],
+        )
+        for at in range(count)
+    ]
+
+
+def _feeds_along(spec: TensorSpec, stored: StoredArray, where: str, spool: Spool) -> list[Part]:
+    """One input's value in each feed: stacked on a new axis, joined along its first, or one scalar for all."""
+    if not stored.shape and fits((), spec.shape):
+        return [Part(spec, stored, None, ())]
+    total, inner = (stored.shape or (0,))[0], stored.shape[1:]
+    _common_count({spec.name: total}, where)
+    if fits(inner, spec.shape):
+        seekable = stored.seekable(spool)
+        return [Part(spec, seekable, at, inner) for at in range(total)]
+    step = spec.shape[0] if spec.shape and isinstance(spec.shape[0], int) and spec.shape[0] else 1
+    if total % step or not fits((step, *inner), spec.shape):
+        raise wrong_shape(where, spec, stored.shape)
+    seekable = stored.seekable(spool)
+    return [Part(spec, seekable, slice(at, at + step), (step, *inner)) for at in range(0, total, step)]
+
+
+def _common_count(counts: dict[str, int], where: str) -> int:
+    count = max(counts.values())
+    if min(counts.values()) != count:
+        raise InputError(f"{where} has different numbers of samples for its inputs: {counts}. Save as many of each.")
+    if not 0 < count <= MAX_SAMPLES:
+        raise InputError(f"{where} has {count:,} samples. Give from 1 to {MAX_SAMPLES:,}.")
+    return count
+
+
+def _check_stackable(items: list[ArrayItem]) -> None:
+    if odd := next((item for item in items if item.shapes != items[0].shapes), None):
+        raise InputError(
+            f"{odd.where} and {items[0].where} differ in shape, so they cannot share the model's fixed batch. "
+            "Save whole batches."
+        )
+
+
+def _has_labels(record: Record, model: Model, recipe: Recipe) -> bool:
+    return label_of(record.arrays, model) is not None and is_classifier(model, recipe)
+
+
+def _source(
+    records: list[Record], groups: list[list[ArrayItem]], stacked: bool, model: Model, recipe: Recipe, labels: bool
+) -> ItemSource:
+    source = ItemSource([item for group in groups for item in group], BatchAxis.of(model), stacked)
+    if labels and any(_has_labels(record, model, recipe) for record in records):
+        classes = model_classes(model, recipe)
+        for record, group in zip(records, groups, strict=True):
+            for item, index in zip(group, _class_indices(record, len(group), classes.count, model), strict=True):
+                item.class_index = index
+        source.labelled, source.class_names = True, classes.names
+    return source
+
+
+def _class_indices(record: Record, samples: int, class_count: int | None, model: Model) -> list[int]:
+    stored = label_of(record.arrays, model)
+    if stored is None:
+        raise InputError(f"{record.where} has no `label`, though other samples do. Label all of them or none.")
+    check_numeric(stored.dtype, "label", record.where)
+    if math.prod(stored.shape) != samples:
+        raise InputError(
+            f"{record.where} has labels of shape {list(stored.shape)} for {samples} samples. "
+            "Give one class index for each."
+        )
+    values = stored.read().ravel().astype(np.float64)
+    valid = (values >= 0) & (values < (class_count or 2**31)) & (values == np.floor(values))
+    if not valid.all():
+        raise InputError(
+            f"{record.where} has the label {values[~valid][0]:g}, and {model.label} has {class_count} classes. "
+            "Give class indices that count from 0."
+        )
+    return [int(value) for value in values]

@@ -1,0 +1,85 @@
+"""Labels from a folder per class."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.core.errors import InputError
+from pipeline.core.model import Model
+from pipeline.core.progress import log
+from pipeline.core.recipe import Recipe
+from pipeline.data.classes import Classes, comparable, model_classes
+from pipeline.data.image_source import ImageEntry, ImageSet
+from pipeline.data.listing import normalized
+
+CLASS_LIST = "classes.txt"
+LEVELS_ABOVE = 2
+REMEDY = (
+    "Pass --classes with the folder names of all classes in the model's order. "
+    "If the folders are no classes, put the images in one folder or pass --task."
+)
+
+
+def plain_images(root: Path, images: Sequence[Path]) -> ImageSet:
+    return ImageSet([ImageEntry(path, path.relative_to(root).as_posix()) for path in images])
+
+
+def images_by_class(root: Path, images: Sequence[Path], model: Model, recipe: Recipe, required: bool) -> ImageSet:
+    """Folders that don't fit the model's classes are an error if `required`, and otherwise just folders."""
+    plain = plain_images(root, images)
+    folders = sorted({entry.name.partition("/")[0] for entry in plain.entries if "/" in entry.name})
+    if not folders:
+        return plain
+    try:
+        classes = model_classes(model, recipe, listed=_class_list_near(root))
+        index = _indices(folders, classes, root)
+    except InputError:
+        if required and (len(folders) > 1 or recipe.classes):
+            raise
+        return plain
+    if loose := [entry.path for entry in plain.entries if "/" not in entry.name]:
+        if required:
+            raise InputError(f"{loose[0]} lies beside the class folders, so it has no class. Move it into one.")
+        return plain
+    entries = [ImageEntry(e.path, e.name, index[e.name.partition("/")[0]]) for e in plain.entries]
+    from_folders = tuple(sorted(folders, key=index.__getitem__)) if len(folders) == classes.count else None
+    return ImageSet(entries, classes.names or from_folders)
+
+
+def _class_list_near(root: Path) -> Path | None:
+    places = [root, *normalized(root).parents[:LEVELS_ABOVE]]
+    return next((place / CLASS_LIST for place in places if (place / CLASS_LIST).is_file()), None)
+
+
+def _indices(folders: list[str], classes: Classes, root: Path) -> dict[str, int]:
+    named = _by_name(folders, classes)
+    if len(named) == len(folders):
+        return named
+    if named:
+        unknown = next(folder for folder in folders if folder not in named)
+        raise InputError(f"The folder {root / unknown} is no class of {classes.origin}. Rename or remove it.")
+    if all(folder.isascii() and folder.isdigit() for folder in folders) and (numbered := _by_number(folders, classes)):
+        if len(folders) == classes.count and list(numbered.values()) != sorted(numbered.values()):
+            raise InputError(f"The folders of {root} could count 1, 2, 10 or, sorted as text, 1, 10, 2. {REMEDY}")
+        return numbered
+    if len(folders) != classes.count:
+        raise InputError(
+            f"{root} has {len(folders)} folders, but {classes.origin} has {classes.count} classes. {REMEDY}"
+        )
+    log.info("The class folders of %s are numbered in sorted order; --classes sets another.", root)
+    return {folder: index for index, folder in enumerate(folders)}
+
+
+def _by_name(folders: list[str], classes: Classes) -> dict[str, int]:
+    """A line such as `n01440764 tench` names the folder `n01440764`, unless other lines start the same."""
+    whole: dict[str, list[int]] = {}
+    first_word: dict[str, list[int]] = {}
+    for index, name in enumerate(classes.names or ()):
+        whole.setdefault(comparable(name), []).append(index)
+        first_word.setdefault(comparable(name).partition(" ")[0].rstrip(",:"), []).append(index)
+    found = {folder: whole.get(comparable(folder)) or first_word.get(comparable(folder), []) for folder in folders}
+    return {folder: indices[0] for folder, indices in found.items() if len(indices) == 1}
+
+
+def _by_number(folders: list[str], classes: Classes) -> dict[str, int]:
+    numbers = {folder: int(folder) for folder in folders}
+    return numbers if classes.count is None or max(numbers.values()) < classes.count else {}

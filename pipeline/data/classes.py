@@ -1,0 +1,101 @@
+"""The model's classes, and how a data set's own class list lines up with them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.errors import InputError
+from pipeline.core.files import read_text
+from pipeline.core.model import Model
+from pipeline.core.progress import log
+from pipeline.core.recipe import Recipe
+from pipeline.data.yolo_export import values_per_class_row
+
+
+@dataclass(frozen=True)
+class Classes:
+    """What is known of a model's classes. `origin` says in messages where it came from."""
+
+    origin: str
+    count: int | None
+    names: tuple[str, ...] | None = None
+
+    def index_of(self, data_names: Sequence[str], where: Path) -> list[int]:
+        """The model's index for each class of the data: by name if both have the same names, else by position."""
+        if self.count not in (None, len(data_names)):
+            raise InputError(
+                f"{where} has {len(data_names)} classes, but {self.origin} has {self.count}. "
+                "Use the data set that the model was trained for."
+            )
+        ours, theirs = [*map(comparable, self.names or ())], [*map(comparable, data_names)]
+        place = {name: index for index, name in enumerate(ours)}
+        moved = [at for at, name in enumerate(theirs) if name in place and ours[at] != name and not name.isdigit()]
+        if not moved:
+            return list(range(len(theirs)))
+        if sorted(ours) != sorted(theirs) or len(place) < len(ours):
+            raise InputError(
+                f"Class {data_names[moved[0]]!r} is number {moved[0]} in {where} and {place[theirs[moved[0]]]} in "
+                f"{self.origin}, and other names differ. Pass --classes with the data's names in the model's order."
+            )
+        log.warning("%s lists the classes in another order than %s: they are matched by name.", where, self.origin)
+        return [place[name] for name in theirs]
+
+
+def comparable(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+def model_classes(model: Model, recipe: Recipe, keypoint_values: int = 0, listed: Path | None = None) -> Classes:
+    """From --classes, else the file `listed`, else metadata; the count also from the output's shape."""
+    names = metadata_names(model)
+    count = classifier_width(model) or (len(names) if names else None)
+    if count is None and (row := values_per_class_row(model)) is not None:
+        count = row - keypoint_values if row > keypoint_values else row
+    if (file := recipe.classes or listed) is None:
+        return Classes(model.label, count, names if names and len(names) == count else None)
+    given = read_class_list(file)
+    if count not in (None, len(given)):
+        raise InputError(f"{file} names {len(given)} classes, but {model.label} has {count}. List all, one a line.")
+    return Classes(str(file), len(given), given)
+
+
+def metadata_names(model: Model) -> tuple[str, ...] | None:
+    return names_in_order(model.metadata_value("names"))
+
+
+def names_in_order(names: Any) -> tuple[str, ...] | None:
+    """From a list, or a map whose keys count from 0. None for anything else."""
+    if isinstance(names, dict):
+        by_index = {str(key).strip(): name for key, name in names.items()}
+        names = [by_index.get(str(index)) for index in range(len(names))]
+    if isinstance(names, list | tuple) and names and all(isinstance(name, str | int | float) for name in names):
+        return tuple(map(str, names))
+    return None
+
+
+def read_class_list(path: Path) -> tuple[str, ...]:
+    names = tuple(line.strip() for line in read_text(path).split("\n") if line.strip())
+    if not names:
+        raise InputError(f"{path} is empty. List the class names in it, one a line.")
+    return names
+
+
+def classifier_width(model: Model) -> int | None:
+    """The number of scores, if the model's first output is one row of them for each sample."""
+    dims = model.specs[model.output_names[0]].shape if model.outputs[0].shape is None else model.outputs[0].shape
+    if not dims or len(dims) < 2 or any(dim != 1 for dim in dims[2:]) or not model.outputs[0].is_float:
+        return None
+    if any(len(spec.shape or ()) > 2 for spec in model.outputs[1:]) or "NonMaxSuppression" in _operators(model):
+        return None
+    width = dims[1] if isinstance(dims[1], int) else (model.specs[model.output_names[0]].shape or dims)[1]
+    return max(width, 2) if isinstance(width, int) else None  # one score decides between two classes
+
+
+def is_classifier(model: Model, recipe: Recipe) -> bool:
+    return recipe.task == "classify" or (recipe.task is None and classifier_width(model) is not None)
+
+
+def _operators(model: Model) -> set[str]:
+    return {node.op_type for node in model.nodes}

@@ -1,0 +1,218 @@
+"""A COCO annotation file: boxes, masks, keypoints and crowd regions."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.errors import InputError, one_line
+from pipeline.core.model import Model
+from pipeline.core.recipe import Recipe
+from pipeline.core.samples import Instance
+from pipeline.data.classes import Classes, comparable, model_classes
+from pipeline.data.image_source import ImageEntry, ImageSet
+from pipeline.data.listing import exists, normalized, written_path
+
+Table = dict[str, Any]
+PROBED_IMAGES = 16
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
+
+
+@dataclass(frozen=True)
+class CocoObjects:
+    found: tuple[Instance, ...]
+    labelled_size: tuple[int, int] | None
+
+    def instances(self, image: Path, size: tuple[int, int]) -> tuple[Instance, ...]:
+        if self.labelled_size is not None and self.labelled_size != size:
+            turned = self.labelled_size == size[::-1]
+            cause = "Its EXIF rotation was ignored in labelling: remove it" if turned else "Use the labelled images"
+            raise InputError(
+                f"{image} is {size[0]}x{size[1]}, but its COCO labels are for "
+                f"{self.labelled_size[0]}x{self.labelled_size[1]}. {cause}."
+            )
+        return self.found
+
+    def values(self) -> Any:
+        return [list(vars(instance).values()) for instance in self.found]
+
+
+def is_coco(document: Any) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("images"), list)
+
+
+def images_of_coco(document: Table, path: Path, model: Model, recipe: Recipe, labels: bool) -> ImageSet:
+    """A file without the key `annotations`, such as COCO's image lists, is unlabelled."""
+    try:
+        return _read(document, path, model, recipe, labels and "annotations" in document)
+    except MALFORMED as error:
+        raise InputError(f"{path} is not in COCO's format: {_describe(error)}. Export it again.") from error
+
+
+def _read(document: Table, path: Path, model: Model, recipe: Recipe, labels: bool) -> ImageSet:
+    images = sorted(document["images"], key=lambda image: _file_name(image).parts)
+    if not images:
+        raise InputError(f"{path} lists no images. Export it again.")
+    files = _image_files([_file_name(image) for image in images], path, recipe)
+    names = [_file_name(image).as_posix() for image in images]
+    if not labels:
+        return ImageSet([ImageEntry(file, name) for file, name in zip(files, names, strict=True)])
+    class_index, class_names = _categories(document, path, model, recipe)
+    found = _instances_by_image(document, class_index, path)
+    objects = [CocoObjects(tuple(found[_key(image["id"])]), _size(image)) for image in images]
+    entries = [ImageEntry(file, name, objects=held) for file, name, held in zip(files, names, objects, strict=True)]
+    return ImageSet(entries, class_names)
+
+
+def _file_name(image: Table) -> Path:
+    return written_path(image["file_name"] if "coco_url" not in image or "file_name" in image else _from_url(image))
+
+
+def _from_url(image: Table) -> str:
+    return "/".join(image["coco_url"].split("/")[-2:])
+
+
+def _size(image: Table) -> tuple[int, int] | None:
+    width, height = (int(float(image.get(key) or 0)) for key in ("width", "height"))
+    return (width, height) if width > 0 and height > 0 else None
+
+
+def _key(identifier: Any) -> str:
+    """Tools write the same id as 7, 7.0 and "7"."""
+    return str(identifier).removesuffix(".0")
+
+
+def _image_files(names: list[Path], path: Path, recipe: Recipe) -> list[Path]:
+    """In the first folder that holds most of them. Those that are missing are named when they are read."""
+    probed = names[:: max(1, len(names) // PROBED_IMAGES)]
+    # A recipe has one --images, though calibration and validation data may be two COCO files.
+    given = [recipe.images, *_subfolders(recipe.images)] if recipe.images else []
+    if recipe.images and not recipe.images.is_dir():
+        raise InputError(f"--images is {recipe.images}, which is no folder. Correct it.")
+    for folders in (given, list(dict.fromkeys(_likely_folders(normalized(path))))):
+        for spell in (Path, lambda name: Path(name.name)):
+            hits = [sum(exists(folder / spell(name)) for name in probed) for folder in folders]
+            if any(hits):
+                best = [folder for folder, count in zip(folders, hits, strict=True) if count == max(hits)]
+                folder = _the_one(best, path, spell(probed[0]))
+                return [folder / spell(name) for name in names]
+    raise InputError(f"Cannot find {names[0]} and the other images of {path}. Give their folder with --images.")
+
+
+def _the_one(folders: list[Path], path: Path, image: Path) -> Path:
+    """Splits often number their images alike, so the name of the file must settle a tie."""
+    named = [folder for folder in folders if folder.name and folder.name.lower() in path.stem.lower()]
+    siblings = {folder.resolve() for folder in folders if folder.parent == folders[0].parent}
+    if named or len(siblings) == 1 or image.is_absolute() or folders[0] == normalized(path).parent:
+        return max(named, key=lambda folder: len(folder.name), default=folders[0])
+    raise InputError(f"Both {folders[0]} and {folders[1]} hold the images of {path}. Choose with --images.")
+
+
+def _likely_folders(path: Path) -> Iterator[Path]:
+    for base in path.parents[:2]:
+        yield from (base, base / "images", base / "data")
+        yield from _subfolders(base / "images")
+        splits = [folder for folder in _subfolders(base) if base == path.parent or folder.name in path.stem]
+        yield from (place for folder in splits for place in (folder, folder / "images"))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        return sorted(entry for entry in folder.iterdir() if not entry.suffix[1:].isalpha() and entry.is_dir())
+    except OSError:
+        return []
+
+
+def _categories(document: Table, path: Path, model: Model, recipe: Recipe) -> tuple[dict[str, int], tuple[str, ...]]:
+    """The model's class index for each category id, and the names in the model's order."""
+    categories = sorted(document["categories"], key=lambda category: float(category["id"]))
+    used = {_key(annotation["category_id"]) for annotation in document["annotations"]}
+    if not used:
+        raise InputError(f"{path} has no annotations. Export them, or give the image folder to go without labels.")
+    keypoint_values = max(len(annotation.get("keypoints") or ()) for annotation in document["annotations"])
+    classes = model_classes(model, recipe, keypoint_values)
+    if classes.count is None or len(categories) > classes.count:
+        categories = [
+            held for held in categories if _key(held["id"]) in used or not _is_filler(held, categories, classes)
+        ]
+    names = [str(category.get("name", category["id"])) for category in categories]
+    indices = classes.index_of(names, path)
+    by_id = {_key(category["id"]): index for category, index in zip(categories, indices, strict=True)}
+    if len(by_id) < len(categories):
+        raise InputError(f"{path} gives two categories the same id. Export it again.")
+    return by_id, tuple(name for _, name in sorted(zip(indices, names, strict=True)))
+
+
+def _is_filler(category: Table, categories: list[Table], classes: Classes) -> bool:
+    """A background entry, a gap in the numbering, or the parent of all classes that Roboflow lists first."""
+    name = str(category.get("name", ""))
+    is_parent = category is categories[0] and any(other.get("supercategory") == name for other in categories[1:])
+    if is_parent or comparable(name) in ("background", "n/a", ""):
+        return True
+    ours = {comparable(held) for held in classes.names or ()}
+    listed = {comparable(str(other.get("name", ""))) for other in categories}
+    return bool(ours) and ours <= listed and comparable(name) not in ours
+
+
+def _instances_by_image(document: Table, class_index: dict[str, int], path: Path) -> dict[str, list[Instance]]:
+    image_ids = {_key(image["id"]) for image in document["images"]}
+    if len(image_ids) < len(document["images"]):
+        raise InputError(f"{path} gives two images the same id, so their labels are mixed. Export it again.")
+    found = defaultdict(list)
+    for position, annotation in enumerate(document["annotations"]):
+        try:
+            found[_key(annotation["image_id"])].append(_instance(annotation, class_index))
+        except MALFORMED as error:
+            which = f"annotation {annotation.get('id', position)}"
+            raise InputError(f"{path}, {which}: {_describe(error)}. Correct or remove it.") from error
+    if image_ids.isdisjoint(found):
+        raise InputError(f"No annotation of {path} has the id of one of its images. Export it again.")
+    return found
+
+
+def _instance(annotation: Table, class_index: dict[str, int]) -> Instance:
+    if (category := _key(annotation["category_id"])) not in class_index:
+        raise ValueError(f"category {category} is not among `categories`")
+    segmentation = _segmentation(annotation.get("segmentation"))
+    box = _numbers(annotation["bbox"]) if annotation.get("bbox") else _box_around(segmentation)
+    if len(box) != 4 or min(box[2:]) < 0:
+        raise ValueError(f"bbox {list(box)} is not [x, y, width, height]")
+    keypoints = _numbers(annotation.get("keypoints") or ())
+    if len(keypoints) % 3:
+        raise ValueError("keypoints are not triples of x, y and visibility")
+    (area,) = _numbers([annotation.get("area") or box[2] * box[3]])
+    crowd = str(annotation.get("iscrowd")).lower() in ("1", "1.0", "true")
+    x, y, width, height = box
+    return Instance(class_index[category], (x, y, width, height), area, crowd, segmentation, keypoints or None)
+
+
+def _segmentation(value: Any) -> Any:
+    """Run-length codes as they are, and polygons that have an area."""
+    if not value:
+        return None
+    if isinstance(value, dict):
+        return {"size": value["size"], "counts": value["counts"]}
+    polygons = [list(_numbers(polygon)) for polygon in (value if isinstance(value[0], list) else [value])]
+    if any(len(polygon) % 2 for polygon in polygons):
+        raise ValueError("a polygon has an odd number of coordinates")
+    return [polygon for polygon in polygons if len(polygon) >= 6] or None
+
+
+def _box_around(segmentation: Any) -> tuple[float, ...]:
+    if not isinstance(segmentation, list):
+        raise KeyError("bbox")
+    xs, ys = ([value for polygon in segmentation for value in polygon[axis::2]] for axis in (0, 1))
+    return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+
+
+def _numbers(values: Any) -> tuple[float, ...]:
+    numbers = tuple(map(float, values))
+    if isinstance(values, str) or not all(map(math.isfinite, numbers)):
+        raise ValueError(f"{str(values)[:60]} is no list of finite numbers")
+    return numbers
+
+
+def _describe(error: Exception) -> str:
+    return f"the key {error} is missing" if isinstance(error, KeyError) else one_line(error)

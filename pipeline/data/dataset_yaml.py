@@ -1,0 +1,175 @@
+"""A data.yaml as Ultralytics, YOLOv5 and Roboflow write it. Nothing in it is run, `download` included."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline.core.errors import InputError, one_line
+from pipeline.core.files import read_text
+from pipeline.core.model import Model
+from pipeline.core.progress import log
+from pipeline.core.recipe import Recipe
+from pipeline.data.class_folders import images_by_class, plain_images
+from pipeline.data.classes import is_classifier, model_classes, names_in_order, read_class_list
+from pipeline.data.image_source import ImageEntry, ImageSet
+from pipeline.data.limits import MAX_CLASSES, MAX_YAML_BYTES, MAX_YAML_DEPTH
+from pipeline.data.listing import IMAGE_SUFFIXES, exists, files_under, is_stray, normalized, with_suffix, written_path
+from pipeline.data.yolo_labels import KeypointShape, YoloObjects, label_file, read_labels
+
+SPLIT_KEYS = {"calib": ("train",), "val": ("val", "valid", "validation")}
+NOTHING = ("", "~", "null", "Null", "NULL", "None", [])
+
+
+def images_of_yaml(path: Path, model: Model, recipe: Recipe, split: str, labels: bool) -> ImageSet:
+    """Validation data must have labels. Calibration data has them where they exist."""
+    document = read_yaml(path)
+    images = split_images(document, path, split)
+    root = Path(os.path.commonpath([image.parent for image in images]))
+    if not labels:
+        return plain_images(root, images)
+    if is_classifier(model, recipe):
+        return images_by_class(root, images, model, recipe, required=split == "val")
+    files = [label_file(image) for image in images]
+    if any(files):
+        return _with_labels(plain_images(root, images), files, document, path, model, recipe)
+    if split == "val":
+        raise InputError(
+            f"{path}: none of the {len(images)} images under {root} has a label file, such as labels/"
+            f"{images[0].stem}.txt for images/{images[0].name}. Add them, or give the image folder to go without."
+        )
+    return plain_images(root, images)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Every scalar stays text, so that a class named `no` or `010` keeps its name. Empty keys are dropped."""
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise InputError(f"{path} is over {MAX_YAML_BYTES >> 20} MB. Move long lists of images to a .txt file.")
+    text = read_text(path).expandtabs(2)
+    try:
+        _check_depth(text, path)
+        document = yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise InputError(f"{path} is not valid YAML: {one_line(error)}. Correct it, and use / in paths.") from error
+    if not isinstance(document, dict):
+        raise InputError(f"{path} is no data set description. It needs the keys `train`, `val` and `names`.")
+    return {key: value for key, value in document.items() if value not in NOTHING}
+
+
+def split_images(document: dict[str, Any], path: Path, split: str) -> list[Path]:
+    key = next((key for key in SPLIT_KEYS[split] if key in document), SPLIT_KEYS[split][0])
+    places = document.get(key)
+    places = [places] if isinstance(places, str) else places
+    if not isinstance(places, list) or not all(isinstance(place, str) and place for place in places):
+        raise InputError(f"{path} needs `{key}`: a folder of images, a .txt list of them, or a list of those.")
+    roots = _roots(document, path)
+    images = [image for place in places for image in _images_at(_locate(place, roots, f"`{key}` of {path}"), roots)]
+    if not images:
+        raise InputError(f"`{key}` of {path} leads to no images. Check {', '.join(places)[:200]}.")
+    return sorted(set(images), key=lambda image: image.parts)
+
+
+def _check_depth(text: str, path: Path) -> None:
+    depth = 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_YAML_DEPTH:
+            raise InputError(f"{path} nests deeper than {MAX_YAML_DEPTH} levels. A data set description needs two.")
+
+
+def _roots(document: dict[str, Any], path: Path) -> list[Path]:
+    """Where relative paths may start, the likeliest first."""
+    home, given = normalized(path).parent, document.get("path")
+    if given is None:
+        return [home, home.parent]
+    if not isinstance(given, str):
+        raise InputError(f"`path` of {path} must be one folder. Correct it.")
+    # YOLOv5 counts from its repository, which holds the file in data/, and Ultralytics from a datasets folder.
+    bases = (home, home.parent, home / "datasets", home.parent / "datasets", Path.cwd(), Path.cwd() / "datasets")
+    roots = [root for base in bases if exists(root := normalized(base / written_path(given)))]
+    if not roots:
+        log.warning("`path` of %s is %s, which does not exist: looking beside the file.", path, given)
+    return list(dict.fromkeys(roots)) or [home]
+
+
+def _locate(place: str, roots: Sequence[Path], subject: str) -> Path:
+    written = written_path(place)
+    # Roboflow writes ../train/images for the folder train/images beside the file.
+    spellings = [written, Path(*written.parts[1:])] if written.parts[:1] == ("..",) else [written]
+    candidates = [normalized(root / spelling) for root in roots for spelling in spellings]
+    if found := next(filter(exists, candidates), None):
+        return found
+    raise InputError(
+        f"{subject} is {place!r}, but {candidates[0]} does not exist. Nothing is downloaded: put it there."
+    )
+
+
+def _images_at(place: Path, roots: Sequence[Path]) -> list[Path]:
+    if place.is_dir():
+        return with_suffix(files_under(place), IMAGE_SUFFIXES)
+    if place.suffix.lower() in IMAGE_SUFFIXES:
+        return [place]
+    images = []
+    for line in (line.strip().strip('"') for line in read_text(place).split("\n")):
+        if line and not line.startswith("#") and not is_stray((written := written_path(line)).name):
+            candidates = [normalized(base / written) for base in (place.parent, *roots, Path.cwd())]
+            images.append(next(filter(exists, candidates), candidates[0]))  # a missing one is named when it is read
+    return images
+
+
+def _with_labels(
+    plain: ImageSet, files: list[Path | None], document: dict[str, Any], path: Path, model: Model, recipe: Recipe
+) -> ImageSet:
+    keypoints = _keypoint_shape(document, path, model)
+    classes = model_classes(model, recipe, math.prod(keypoints or (0,)))
+    names = _class_names(document, path) or classes.names or tuple(map(str, range(classes.count or 0)))
+    if not names:
+        raise InputError(f"{path} does not name its classes. Add `names`.")
+    indices = classes.index_of(names, path)
+    entries = [
+        ImageEntry(entry.path, entry.name, objects=read_labels(file, indices, keypoints) if file else YoloObjects())
+        for entry, file in zip(plain.entries, files, strict=True)
+    ]
+    if missing := files.count(None):
+        log.info("%d of %d images of %s have no label file and count as background.", missing, len(files), path)
+    return ImageSet(entries, tuple(name for _, name in sorted(zip(indices, names, strict=True))))
+
+
+def _class_names(document: dict[str, Any], path: Path) -> tuple[str, ...] | None:
+    given, count = document.get("names"), _whole_number(document.get("nc", "0"))
+    if count is None or count > MAX_CLASSES:
+        raise InputError(f"`nc` of {path} is no number of classes. Correct or remove it.")
+    if given is None:
+        return tuple(map(str, range(count))) or None
+    in_file = isinstance(given, str) and exists(path.parent / written_path(given))
+    names = read_class_list(path.parent / written_path(given)) if in_file else names_in_order(given)
+    if names is None:
+        raise InputError(f"`names` of {path} must be a list, or a map whose keys count from 0 with no gap. Correct it.")
+    if count not in (0, len(names)):
+        raise InputError(f"{path} has `nc: {count}` and {len(names)} names. Make them agree.")
+    return names
+
+
+def _keypoint_shape(document: dict[str, Any], path: Path, model: Model) -> KeypointShape | None:
+    of_model = _as_keypoint_shape(model.metadata_value("kpt_shape"))
+    if "kpt_shape" not in document:
+        return of_model
+    shape = _as_keypoint_shape(document["kpt_shape"])
+    if shape is None:
+        raise InputError(f"`kpt_shape` of {path} must be [points, 2] or [points, 3]. Correct it.")
+    if of_model and of_model[0] != shape[0]:
+        raise InputError(f"{path} has {shape[0]} keypoints, but {model.label} has {of_model[0]}. Use its data set.")
+    return shape
+
+
+def _as_keypoint_shape(value: Any) -> KeypointShape | None:
+    points, width = map(_whole_number, value) if isinstance(value, list | tuple) and len(value) == 2 else (None, None)
+    return (points, width) if points and width and width in (2, 3) else None
+
+
+def _whole_number(value: Any) -> int | None:
+    text = str(value).removesuffix(".0") if isinstance(value, str | int) else ""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None

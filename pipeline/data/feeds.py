@@ -1,0 +1,71 @@
+"""Holding the user's arrays against the model's inputs: names, shapes, types and values."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from pipeline.core.errors import InputError
+from pipeline.core.model import Model, TensorSpec
+from pipeline.data.array_files import UNNAMED
+
+T = TypeVar("T")
+LABEL_KEYS = ("label", "labels")
+
+
+def by_input(arrays: Mapping[str, T], model: Model, where: str) -> dict[str, T]:
+    """The arrays that the model takes, in its order. Any others are passed over."""
+    names = [spec.name for spec in model.inputs]
+    if len(names) == 1 and names[0] not in arrays and set(arrays) - set(LABEL_KEYS) == {UNNAMED}:
+        return {names[0]: arrays[UNNAMED]}
+    if missing := [name for name in names if name not in arrays]:
+        held = "one unnamed array" if list(arrays) == [UNNAMED] else str(list(arrays))[:200]
+        raise InputError(
+            f"{where} has no array for input {missing[0]!r}: it holds {held}, and {model.label} takes {names}. "
+            "Save an array under each input's name."
+        )
+    return {name: arrays[name] for name in names}
+
+
+def label_of(arrays: Mapping[str, T], model: Model) -> T | None:
+    inputs = {spec.name for spec in model.inputs}
+    return next((arrays[key] for key in LABEL_KEYS if key in arrays and key not in inputs), None)
+
+
+def fits(shape: tuple[int, ...], dims: tuple[int | str | None, ...] | None) -> bool:
+    if dims is None:
+        return True
+    return len(shape) == len(dims) and all(
+        size == dim or not isinstance(dim, int) or dim == 0 for size, dim in zip(shape, dims, strict=True)
+    )
+
+
+def wrong_shape(where: str, spec: TensorSpec, shape: tuple[int, ...]) -> InputError:
+    dims = spec.shape or ()
+    channels_last = len(dims) == 4 and len(shape) >= 3 and fits((shape[-1], *shape[-3:-1]), dims[1:])
+    remedy = "Move the channels before height and width." if channels_last else "Prepare it as the model expects."
+    shown = ", ".join("?" if dim is None else str(dim) for dim in dims)
+    return InputError(f"{where}: {spec.name!r} has shape {list(shape)}, but the model takes [{shown}]. {remedy}")
+
+
+def check_numeric(dtype: np.dtype, name: str, where: str) -> None:
+    if dtype.hasobject:
+        raise InputError(f"{where}: {name!r} holds Python objects, which are never unpickled. Save plain numbers.")
+    if dtype.kind not in "fiub":
+        raise InputError(f"{where}: {name!r} has type {dtype}. Save real numbers.")
+
+
+def as_input_type(array: np.ndarray, spec: TensorSpec, where: str) -> np.ndarray:
+    """Converts where no more than float precision is lost."""
+    subject = f"{where}: {spec.name!r}"
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        position = [int(at) for at in np.argwhere(~np.isfinite(array))[0]]
+        what = "a NaN" if np.isnan(array[tuple(position)]) else "an infinite value"
+        raise InputError(f"{subject} holds {what} at {position}. Correct or remove this sample.")
+    if spec.dtype is None or array.dtype == spec.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(spec.dtype)
+    if not (np.isfinite(converted).all() if spec.dtype.kind not in "iub" else np.array_equal(converted, array)):
+        raise InputError(f"{subject} has {array.dtype} values that the input's {spec.dtype} cannot hold. Convert them.")
+    return converted

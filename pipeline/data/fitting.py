@@ -1,0 +1,49 @@
+"""The three ways to fit an image to the input's size. Sizes are (width, height)."""
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from pipeline.core.samples import Geometry
+
+Size = tuple[int, int]
+
+
+def letterbox(image: np.ndarray, size: Size, pad: int) -> tuple[np.ndarray, Geometry]:
+    """The whole image, centred between bars. Linear and without antialiasing, as YOLO is trained and run."""
+    original = image.shape[1], image.shape[0]
+    ratio = min(size[0] / original[0], size[1] / original[1])
+    width, height = (max(1, round(side * ratio)) for side in original)
+    if (width, height) != original:
+        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
+    left, top = (size[0] - width) // 2, (size[1] - height) // 2
+    bottom, right = size[1] - height - top, size[0] - width - left
+    padded = cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=(pad, pad, pad))
+    return padded, Geometry(original, size, (width / original[0], height / original[1]), (left, top))
+
+
+def centre_crop(image: np.ndarray, size: Size, fraction: float) -> tuple[np.ndarray, Geometry]:
+    """Scales until the input covers `fraction` of the tighter side, and keeps the middle, as torchvision does."""
+    original = image.shape[1], image.shape[0]
+    ratio = max(int(size[0] / fraction) / original[0], int(size[1] / fraction) / original[1])
+    width, height = (int(side * ratio + 1e-6) for side in original)
+    left, top = round((width - size[0]) / 2), round((height - size[1]) / 2)
+    gain = width / original[0], height / original[1]
+    # Only the kept part is scaled: all of a thin strip would be enormous.
+    kept = left / gain[0], top / gain[1], (left + size[0]) / gain[0], (top + size[1]) / gain[1]
+    box = kept[0], kept[1], min(kept[2], original[0]), min(kept[3], original[1])
+    return _antialiased(image, size, box), Geometry(original, size, gain, (-left, -top))
+
+
+def stretch(image: np.ndarray, size: Size) -> tuple[np.ndarray, Geometry]:
+    original = image.shape[1], image.shape[0]
+    gain = size[0] / original[0], size[1] / original[1]
+    return _antialiased(image, size, (0, 0, *original)), Geometry(original, size, gain, (0, 0))
+
+
+def to_gray(image: np.ndarray) -> np.ndarray:
+    return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
+
+
+def _antialiased(image: np.ndarray, size: Size, box: tuple[float, float, float, float]) -> np.ndarray:
+    return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR, box))

@@ -1,0 +1,104 @@
+"""Images, with their labels if they have any, as a Source."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from pipeline.core.errors import InputError
+from pipeline.core.files import hash_file
+from pipeline.core.model import Model
+from pipeline.core.parallel import in_order
+from pipeline.core.progress import log, track
+from pipeline.core.recipe import Recipe
+from pipeline.core.samples import Arrays, Instance, Sample
+from pipeline.data.items import BatchAxis, Item, ItemSource
+from pipeline.data.preprocess import Preprocessing, preprocessing_for
+
+
+class Objects(Protocol):
+    """The labelled objects of one image."""
+
+    def instances(self, image: Path, size: tuple[int, int]) -> tuple[Instance, ...]:
+        """In pixels, given the decoded image's width and height."""
+
+    def values(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class ImageEntry:
+    path: Path
+    name: str
+    class_index: int | None = None
+    objects: Objects | None = None
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """What each form of image data is read into."""
+
+    entries: Sequence[ImageEntry]
+    class_names: tuple[str, ...] | None = None
+
+
+class ImageItem(Item):
+    def __init__(self, entry: ImageEntry, preprocessing: Preprocessing) -> None:
+        self.name, self.entry, self.preprocessing = entry.name, entry, preprocessing
+
+    def load(self) -> tuple[Arrays, Sample]:
+        from pipeline.data.images import read_image  # array data never needs OpenCV
+
+        entry = self.entry
+        array, geometry = self.preprocessing.apply(read_image(entry.path))
+        instances = None if entry.objects is None else entry.objects.instances(entry.path, geometry.original_size)
+        sample = Sample(self.name, entry.path, geometry, entry.class_index, instances)
+        return {self.preprocessing.input_name: array}, sample
+
+    def hash_content(self) -> str:
+        try:
+            return hash_file(self.entry.path)
+        except OSError as error:
+            from pipeline.data.images import unreadable
+
+            raise unreadable(self.entry.path, error) from error
+
+    def label_values(self) -> Any:
+        return self.entry.class_index, self.entry.objects and self.entry.objects.values()
+
+
+def image_source(images: ImageSet, where: Path, model: Model, recipe: Recipe) -> ItemSource:
+    preprocessing = preprocessing_for(model, recipe)
+    entries, skipped = _readable(images.entries, where) if recipe.skip_corrupt else (images.entries, ())
+    return ItemSource(
+        [ImageItem(entry, preprocessing) for entry in entries],
+        BatchAxis.of(model),
+        labelled=any(entry.class_index is not None or entry.objects is not None for entry in entries),
+        class_names=images.class_names,
+        skipped=skipped,
+        preprocessing=preprocessing,
+    )
+
+
+def _readable(entries: Sequence[ImageEntry], where: Path) -> tuple[list[ImageEntry], tuple[str, ...]]:
+    """Decodes everything once, so that the number of samples is known before any work starts."""
+    kept, skipped = [], []
+    for entry, works in zip(entries, track(in_order(_decodes, entries), "Checking images", len(entries)), strict=True):
+        if works:
+            kept.append(entry)
+        else:
+            skipped.append(entry.name)
+    if not kept:
+        raise InputError(f"None of the {len(entries)} images of {where} can be read. Copy the data again.")
+    if skipped:
+        log.warning("Skipped %d of %d images of %s: %s", len(skipped), len(entries), where, ", ".join(skipped[:10]))
+    return kept, tuple(skipped)
+
+
+def _decodes(entry: ImageEntry) -> bool:
+    from pipeline.data.images import read_image
+
+    try:
+        read_image(entry.path)
+    except InputError:
+        return False
+    return True

@@ -1,0 +1,66 @@
+"""Decoding an image file, however it was saved, into upright 8-bit RGB."""
+
+import io
+import warnings
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from pipeline.core.errors import InputError, one_line
+from pipeline.data.limits import MAX_IMAGE_PIXELS
+
+# Pillow reads more, some of it by starting other programs.
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+JPEG_END = b"\xff\xd9"
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_IMAGE_PIXELS is the limit
+
+
+def read_image(path: Path) -> np.ndarray:
+    """Height x width x 3, uint8. EXIF rotation is applied and alpha is dropped, as `cv2.imread` does."""
+    try:
+        return _decode(Path(path).read_bytes())
+    except Exception as error:  # decoders fail on damaged files in every way there is
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: Exception) -> InputError:
+    if isinstance(error, Image.DecompressionBombError):
+        cause = f"it has over {MAX_IMAGE_PIXELS:,} pixels"
+    elif isinstance(error, UnidentifiedImageError):
+        cause = "it is damaged, or in a format other than JPEG, PNG, BMP, WebP, TIFF, GIF, PPM and JPEG 2000"
+    else:
+        cause = getattr(error, "strerror", None) or one_line(error)
+    return InputError(f"Cannot read the image {path}: {cause}. Replace it, or pass --skip-corrupt.")
+
+
+def _decode(raw: bytes) -> np.ndarray:
+    with _open(raw) as image:
+        if image.width * image.height > MAX_IMAGE_PIXELS:
+            raise Image.DecompressionBombError
+        # OpenCV is quicker, but some versions fill a truncated JPEG with grey and report nothing.
+        if image.format == "JPEG" and image.mode in ("RGB", "L") and raw.endswith(JPEG_END):
+            bgr = cv2.imdecode(np.frombuffer(raw, np.uint8), cv2.IMREAD_COLOR)
+            if bgr is not None:
+                return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, bgr)
+        image.load()
+        return _as_rgb(ImageOps.exif_transpose(image))
+
+
+def _open(raw: bytes) -> Image.Image:
+    if raw.startswith(b"\xff\xd8"):  # spares loading every other decoder
+        return Image.open(io.BytesIO(raw), formats=("JPEG",))
+    Image.init()
+    return Image.open(io.BytesIO(raw), formats=[name for name in FORMATS if name in Image.OPEN])
+
+
+def _as_rgb(image: Image.Image) -> np.ndarray:
+    if image.mode == "F" or image.mode.startswith("I"):
+        gray = np.asarray(image)
+        if image.mode == "F" or gray.min() < 0 or gray.max() > 0xFFFF:
+            raise ValueError("its pixels are floats or 32-bit numbers, whose range is unknown")
+        return np.repeat((gray >> 8).astype(np.uint8)[..., None], 3, axis=2)
+    if image.mode == "P":
+        image = image.convert("RGBA")  # straight to RGB, Pillow warns of a transparent palette
+    return np.array(image.convert("RGB"))

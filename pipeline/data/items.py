@@ -1,0 +1,102 @@
+"""The one Source: a list of items, each read on demand, and the rule that groups them into batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.files import hash_values
+from pipeline.core.model import Model
+from pipeline.core.parallel import in_order
+from pipeline.core.samples import Arrays, Batch, Sample, Source
+from pipeline.data.preprocess import Preprocessing
+
+
+class Item(ABC):
+    """One sample. Subsets of a source share their items, so each is hashed once."""
+
+    name: str
+    known_digest: str | None = None
+
+    @abstractmethod
+    def load(self) -> tuple[Arrays, Sample]:
+        """A checked feed: whole, or one row with its batch axis."""
+
+    @abstractmethod
+    def hash_content(self) -> str: ...
+
+    @abstractmethod
+    def label_values(self) -> Any:
+        """The label as JSON values."""
+
+    def digest(self) -> str:
+        self.known_digest = self.known_digest or self.hash_content()
+        return self.known_digest
+
+
+@dataclass(frozen=True)
+class BatchAxis:
+    """The leading axis that all of a model's inputs share. `size` is None where it is dynamic."""
+
+    size: int | None
+
+    @classmethod
+    def of(cls, model: Model) -> "BatchAxis | None":
+        if not all(spec.shape for spec in model.inputs):
+            return None
+        leading = (spec.shape[0] for spec in model.inputs if spec.shape)
+        sizes = {dim if isinstance(dim, int) and dim > 0 else None for dim in leading}
+        return cls(sizes.pop()) if len(sizes) == 1 else None
+
+
+@dataclass(eq=False)
+class ItemSource(Source):
+    items: Sequence[Item]
+    axis: BatchAxis | None
+    stacked: bool = True
+    dynamic_rows: int = 1
+    labelled: bool = False
+    class_names: tuple[str, ...] | None = None
+    skipped: tuple[str, ...] = ()
+    preprocessing: Preprocessing | None = None
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def rows(self) -> int:
+        """Samples in a full batch."""
+        return (self.axis.size or self.dynamic_rows) if self.stacked and self.axis else 1
+
+    @property
+    def batch_count(self) -> int:
+        return -(-len(self) // self.rows)
+
+    def batch(self, index: int) -> Batch:
+        start = range(0, len(self), self.rows)[index]
+        feeds, samples = zip(*(item.load() for item in self.items[start : start + self.rows]), strict=True)
+        if self.rows == 1:
+            return Batch(feeds[0], samples, self.stacked)
+        # Real rows fill a fixed batch: zeros would pull the statistics towards a picture that nobody has.
+        padding = self.rows - len(feeds) if self.axis and self.axis.size else 0
+        filled = [feeds[row % len(feeds)] for row in range(len(feeds) + padding)]
+        feed = {name: np.concatenate([row[name] for row in filled]) for name in feeds[0]}
+        return Batch(feed, samples, padding=padding)
+
+    def subset(self, indices: Sequence[int]) -> "ItemSource":
+        return replace(self, items=[self.items[index] for index in indices])
+
+    def sample_names(self) -> list[str]:
+        return [item.name for item in self.items]
+
+    def sample_hashes(self) -> list[str]:
+        for _ in in_order(Item.digest, (item for item in self.items if item.known_digest is None)):
+            pass
+        return [item.digest() for item in self.items]
+
+    def fingerprint(self) -> str:
+        labels = [hash_values(item.label_values()) for item in self.items] if self.labelled else None
+        preprocessing = self.preprocessing and self.preprocessing.to_json()
+        return hash_values(self.sample_hashes(), labels, self.class_names, preprocessing, self.stacked, self.rows)

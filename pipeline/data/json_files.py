@@ -1,0 +1,77 @@
+"""JSON documents, and long JSON lists an element at a time."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from pipeline.core.errors import InputError, one_line
+from pipeline.core.files import read_text
+from pipeline.data.limits import MAX_JSON_BYTES
+
+CHUNK_CHARACTERS = 1 << 20
+
+
+def read_json(path: Path) -> Any:
+    with _parsing(path):
+        _check_size(path.stat().st_size)
+        return json.loads(read_text(path))
+
+
+def is_json_list(path: Path) -> bool:
+    with _parsing(path), _open(path) as stream:
+        return _skip_space("", stream).startswith("[")
+
+
+def json_elements(path: Path) -> Iterator[Any]:
+    """Of a file that holds one list. Only one element is in memory at a time."""
+    with _parsing(path), _open(path) as stream:
+        text = _skip_space(_skip_space("", stream)[1:], stream)
+        while not text.startswith("]"):
+            element, text = _next_value(text, stream)
+            yield element
+            text = _skip_space(text, stream)
+            if not text.startswith((",", "]")):
+                raise ValueError("its list is not closed")
+            text = _skip_space(text.removeprefix(","), stream)
+        if _skip_space(text[1:], stream):
+            raise ValueError("more follows its list")
+
+
+def _next_value(text: str, stream: TextIO) -> tuple[Any, str]:
+    while True:
+        try:
+            value, end = json.JSONDecoder().raw_decode(text)
+            return value, text[end:]
+        except json.JSONDecodeError:
+            _check_size(len(text))
+            if not (more := stream.read(max(len(text), CHUNK_CHARACTERS))):
+                raise
+            text += more
+
+
+def _skip_space(text: str, stream: TextIO) -> str:
+    while not (text := text.lstrip()) and (more := stream.read(CHUNK_CHARACTERS)):
+        text = more
+    return text
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_JSON_BYTES:
+        raise ValueError(f"it holds a value of over {MAX_JSON_BYTES >> 30} GB")
+
+
+def _open(path: Path) -> TextIO:
+    with path.open("rb") as stream:
+        wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace")
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} as JSON: {one_line(error)}. Export or copy it again.") from error

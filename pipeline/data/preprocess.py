@@ -1,0 +1,208 @@
+"""The one definition of how an image becomes a model's input, for calibration, verification and deployment."""
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from pipeline.core.errors import InputError
+from pipeline.core.model import Model, TensorSpec
+from pipeline.core.recipe import Recipe
+from pipeline.core.samples import Geometry
+from pipeline.data.limits import MAX_INPUT_SIDE
+from pipeline.data.yolo_export import has_yolo_metadata, is_yolo
+
+Resize = Literal["letterbox", "crop", "stretch"]
+Layout = Literal["NCHW", "NHWC"]
+
+
+@dataclass(frozen=True)
+class Preset:
+    meaning: str
+    resize: Resize = "stretch"
+    divisor: float = 255.0
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    side: int | None = None
+    crop_fraction: float = 1.0
+
+
+PRESETS = {
+    "yolo": Preset("letterbox, 0..1", "letterbox", side=640),
+    "imagenet": Preset(
+        "centre crop, ImageNet mean and std", "crop", 255.0, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 224, 0.875
+    ),
+    "symmetric": Preset("-1..1", mean=(0.5,), std=(0.5,)),
+    "unit": Preset("0..1"),
+    "raw": Preset("0..255", divisor=1.0),
+}
+YOLO_CLASSIFIER = Preset("centre crop, 0..1", "crop", side=224)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """input = (fitted pixel / divisor - mean) / std. `mean` and `std` are in the order of the input's channels."""
+
+    preset: str
+    input_name: str
+    height: int
+    width: int
+    resize: Resize
+    divisor: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    channel_order: Literal["rgb", "bgr", "gray"] = "rgb"
+    layout: Layout = "NCHW"
+    dtype: str = "float32"
+    crop_fraction: float = 1.0
+    pad: int = 114
+
+    def apply(self, rgb_image: np.ndarray) -> tuple[np.ndarray, Geometry]:
+        """From height x width x 3 uint8 to a batch of one."""
+        pixels, geometry = self._fit(rgb_image)
+        planar = self.layout == "NCHW"
+        pixels = np.ascontiguousarray(pixels.transpose(2, 0, 1) if planar else pixels)[None]
+        if np.dtype(self.dtype).kind != "f":
+            return pixels.astype(self.dtype), geometry
+        values = np.divide(pixels, np.float32(self.divisor), dtype=np.float32)
+        per_channel = (-1, 1, 1) if planar else (-1,)
+        if any(self.mean) or set(self.std) != {1}:
+            values -= np.array(self.mean, np.float32).reshape(per_channel)
+            values /= np.array(self.std, np.float32).reshape(per_channel)
+        return values.astype(self.dtype, copy=False), geometry
+
+    def to_json(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "mean": list(self.mean), "std": list(self.std)}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Preprocessing":
+        return cls(**{**values, "mean": tuple(values["mean"]), "std": tuple(values["std"])})
+
+    def _fit(self, image: np.ndarray) -> tuple[np.ndarray, Geometry]:
+        from pipeline.data import fitting  # OpenCV is slow to import
+
+        size = self.width, self.height
+        if self.resize == "letterbox":
+            pixels, geometry = fitting.letterbox(image, size, self.pad)
+        elif self.resize == "crop":
+            pixels, geometry = fitting.centre_crop(image, size, self.crop_fraction)
+        else:
+            pixels, geometry = fitting.stretch(image, size)
+        if self.channel_order == "gray":
+            return fitting.to_gray(pixels), geometry
+        return pixels[..., ::-1] if self.channel_order == "bgr" else pixels, geometry
+
+
+def preprocessing_for(model: Model, recipe: Recipe) -> Preprocessing:
+    spec = _image_input(model)
+    layout, channels, fixed = _layout(spec, model)
+    name, preset = _preset(model, recipe, spec)
+    height, width = _size(fixed, model, recipe, preset)
+    order: Literal["rgb", "bgr", "gray"] = "gray" if channels == 1 else recipe.channel_order or "rgb"
+    if not spec.is_float:
+        if recipe.mean or recipe.std:
+            raise InputError(f"{model.label} takes {spec.dtype} pixels and normalizes them. Drop --mean and --std.")
+        preset = dataclasses.replace(preset, divisor=1.0, mean=(0.0,), std=(1.0,))
+    mean = _per_channel("--mean", recipe.mean, preset.mean, order)
+    std = _per_channel("--std", recipe.std, preset.std, order)
+    _check_normalization(mean, std, preset.divisor)
+    resize = recipe.resize or preset.resize
+    return Preprocessing(
+        *(name, spec.name, height, width, resize, preset.divisor, mean, std, order, layout),
+        dtype=str(spec.dtype),
+        crop_fraction=preset.crop_fraction,
+    )
+
+
+def _image_input(model: Model) -> TensorSpec:
+    spec = model.inputs[0] if len(model.inputs) == 1 else None
+    if spec is None or len(spec.shape or ()) != 4 or not (spec.is_float or spec.dtype in (np.uint8, np.int32)):
+        inputs = ", ".join(f"{held.name!r} {held.dtype} {list(held.shape or ())}" for held in model.inputs)
+        raise InputError(
+            f"Images can feed a model with one 4-dimensional float or uint8 input, and {model.label} takes {inputs}. "
+            "Give the data as .npz files or a data-loader script."
+        )
+    return spec
+
+
+def _layout(spec: TensorSpec, model: Model) -> tuple[Layout, int, list[int | None]]:
+    """The layout, the channel count, and the height and width where they are fixed."""
+    _, first, middle, last = (dim if isinstance(dim, int) and dim > 0 else None for dim in spec.shape or ())
+    if first in (1, 3) or (first is None and last not in (1, 3)):
+        return "NCHW", first or 3, [middle, last]
+    if last in (1, 3):
+        return "NHWC", last or 3, [first, middle]
+    raise InputError(
+        f"Input {spec.name!r} of {model.label} has shape {list(spec.shape or ())}, with no axis of 1 or 3 channels "
+        "for an image. Give the data as .npz or .npy files."
+    )
+
+
+def _preset(model: Model, recipe: Recipe, spec: TensorSpec) -> tuple[str, Preset]:
+    name = recipe.preprocess
+    if name in (None, "yolo") and has_yolo_metadata(model) and model.metadata.get("task") == "classify":
+        return "yolo", YOLO_CLASSIFIER
+    if name is None and is_yolo(model):
+        name = "yolo"
+    elif name is None and not spec.is_float:
+        name = "raw"
+    elif name is None and (recipe.mean or recipe.std):
+        name = "unit"
+    if name is None:
+        choices = ", ".join(f"{key} ({preset.meaning})" for key, preset in PRESETS.items())
+        raise InputError(
+            f"{model.label} does not say how images are prepared for it. "
+            f"Pass --preprocess with one of {choices}; or give --mean and --std."
+        )
+    return name, PRESETS[name]
+
+
+def _size(fixed: list[int | None], model: Model, recipe: Recipe, preset: Preset) -> tuple[int, int]:
+    if recipe.size is not None:
+        wanted = _parse_size(recipe.size)
+        if wanted is None:
+            raise InputError(f"--size is {recipe.size!r}. Write 640 or 480x640 (HxW), up to {MAX_INPUT_SIDE} a side.")
+        if any(side not in (None, asked) for side, asked in zip(fixed, wanted, strict=True)):
+            shown = "x".join(str(side or "any") for side in fixed)
+            raise InputError(f"--size is {recipe.size}, but {model.label} takes {shown}. Drop or correct --size.")
+        return wanted
+    usual = _parse_size(model.metadata.get("imgsz", "")) or (preset.side, preset.side)
+    height, width = fixed[0] or usual[0], fixed[1] or usual[1]
+    if height is None or width is None:
+        raise InputError(f"{model.label} leaves its input size open. Pass --size, such as 640 or 480x640 (HxW).")
+    return height, width
+
+
+def _parse_size(text: str) -> tuple[int, int] | None:
+    match = re.fullmatch(r"(\d{1,9})(?:\s*[xX×*, ]\s*(\d{1,9}))?", text.strip("[]() "))
+    size = (int(match[1]), int(match[2] or match[1])) if match else None
+    return size if size and min(size) > 0 and max(size) <= MAX_INPUT_SIDE else None
+
+
+def _per_channel(option: str, text: str | None, default: tuple[float, ...], order: str) -> tuple[float, ...]:
+    """Options and presets are written R,G,B whatever order the model takes."""
+    channels = 1 if order == "gray" else 3
+    try:
+        values = default if text is None else tuple(map(float, re.split(r"[,;\s]+", text.strip("[]() "))))
+    except ValueError:
+        values = ()
+    if text is None and channels == 1:
+        values = (sum(values) / len(values),)
+    if len(values) not in (1, channels) or not all(map(math.isfinite, values)):
+        wanted = "one number" if channels == 1 else "one number, or three as R,G,B"
+        raise InputError(f"{option} is {text!r}. Give {wanted}.")
+    values *= channels // len(values)
+    return values[::-1] if order == "bgr" else values
+
+
+def _check_normalization(mean: tuple[float, ...], std: tuple[float, ...], divisor: float) -> None:
+    if min(std) < 1e-6:
+        raise InputError(f"--std holds {min(std):g}. Give numbers above 0.")
+    if divisor != 1 and max(mean) > 1:
+        raise InputError(
+            f"--mean holds {max(mean):g}, but pixels are scaled to 0..1 first. "
+            "Add --preprocess raw for a mean and std in 0..255."
+        )

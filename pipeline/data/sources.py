@@ -1,0 +1,119 @@
+"""Opening any form of data as a Source, and dividing or regrouping one."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pipeline.core.errors import InputError
+from pipeline.core.model import Model
+from pipeline.core.recipe import Recipe
+from pipeline.core.samples import Source
+from pipeline.data.array_files import arrays_in
+from pipeline.data.array_source import Record, are_single_rows, source_of_feeds, source_of_stack
+from pipeline.data.class_folders import images_by_class, plain_images
+from pipeline.data.classes import is_classifier
+from pipeline.data.coco import images_of_coco, is_coco
+from pipeline.data.image_source import image_source
+from pipeline.data.items import ItemSource
+from pipeline.data.json_files import is_json_list, read_json
+from pipeline.data.listing import ARRAY_SUFFIXES, IMAGE_SUFFIXES, exists, files_under, with_suffix
+from pipeline.data.polygraphy_inputs import DEFAULT_FUNCTION, json_records, script_records
+
+Split = Literal["calib", "val"]
+FORMS = "a folder of images or of .npz files, a data.yaml, a COCO JSON, a .npy or .npz file, or a Polygraphy loader"
+HELD_SHARE = 8
+LEAST_TO_SPLIT = 4
+MOST_HELD = 64
+
+
+def open_source(path: Path, model: Model, recipe: Recipe, split: Split, labels: bool = True) -> ItemSource:
+    """Checks layout, shapes and labels now, and each sample's content when it is read.
+
+    With `labels=False` no label is read. Validation data that should have labels and has none is an error.
+    """
+    path = Path(path)
+    if script := re.fullmatch(r"(.+\.py)(?::(\w+))?", str(path), re.IGNORECASE):
+        path = Path(script[1])
+    if not exists(path):
+        raise InputError(f"{path} does not exist. Give --{split} {FORMS}.")
+    if path.is_dir():
+        return _open_folder(path, model, recipe, split, labels)
+    if script:
+        limit = recipe.max_samples if split == "calib" else None
+        return source_of_feeds(script_records(path, script[2] or DEFAULT_FUNCTION, limit), model, recipe, labels)
+    return _open_file(path, model, recipe, split, labels)
+
+
+def rebatched(source: Source, rows: int) -> Source:
+    """The same samples, `rows` to a batch, the last one shorter.
+
+    The source comes back as it is where the model fixes the batch, or whole feeds cannot be stacked.
+    """
+    if not isinstance(source, ItemSource) or source.axis is None or source.axis.size is not None:
+        return source
+    if not (source.preprocessing or are_single_rows(source.items)):
+        return source
+    return replace(source, stacked=source.stacked or rows > 1, dynamic_rows=rows)
+
+
+def hold_back(source: Source) -> tuple[Source, Source]:
+    """The rest, and about an eighth. Content decides, so copies of a sample stay on one side."""
+    hashes = source.sample_hashes()
+    copies = Counter(hashes)
+    wanted = min(max(round(len(hashes) / HELD_SHARE), 2 if len(hashes) >= HELD_SHARE else 1), MOST_HELD)
+    held, count = set(), 0
+    # From the end of the order that `spread` takes from, so that a later `spread` of the rest is the same.
+    for digest in sorted(copies, reverse=True) if len(hashes) >= LEAST_TO_SPLIT else ():
+        if count < wanted and count + copies[digest] <= min(len(hashes) // 2, MOST_HELD):
+            held.add(digest)
+            count += copies[digest]
+    sides = [[at for at, digest in enumerate(hashes) if (digest in held) == side] for side in (False, True)]
+    return source.subset(sides[0]), source.subset(sides[1])
+
+
+def _open_file(path: Path, model: Model, recipe: Recipe, split: Split, labels: bool) -> ItemSource:
+    suffix = path.suffix.lower()
+    if suffix in ARRAY_SUFFIXES:
+        return source_of_stack(Record(path.name, str(path), arrays_in(path)), model, recipe, labels)
+    if suffix in (".yaml", ".yml"):
+        from pipeline.data.dataset_yaml import images_of_yaml
+
+        return image_source(images_of_yaml(path, model, recipe, split, labels), path, model, recipe)
+    if suffix == ".json":
+        if not is_json_list(path) and is_coco(document := read_json(path)):
+            return image_source(images_of_coco(document, path, model, recipe, labels), path, model, recipe)
+        return source_of_feeds(json_records([path], path), model, recipe, labels)
+    if suffix in IMAGE_SUFFIXES:
+        return image_source(plain_images(path.parent, [path]), path, model, recipe)
+    if suffix in (".pkl", ".pickle", ".pt", ".pth"):
+        raise InputError(f"{path} is a pickle, which is never loaded. Save the arrays with np.savez.")
+    raise InputError(f"{path} is no known form of data. Give --{split} {FORMS}.")
+
+
+def _open_folder(folder: Path, model: Model, recipe: Recipe, split: Split, labels: bool) -> ItemSource:
+    files = files_under(folder)
+    images = with_suffix(files, IMAGE_SUFFIXES)
+    pictured = {image.with_suffix("") for image in images}  # Ultralytics caches x.jpg as x.npy
+    arrays = [path for path in with_suffix(files, ARRAY_SUFFIXES) if path.with_suffix("") not in pictured]
+    if images and arrays:
+        raise InputError(f"{folder} holds both images ({images[0].name}) and arrays ({arrays[0].name}). Keep one kind.")
+    if arrays:
+        records = (Record(path.relative_to(folder).as_posix(), str(path), arrays_in(path)) for path in arrays)
+        return source_of_feeds(records, model, recipe, labels)
+    if images:
+        _refuse_whole_data_set(folder, files)
+        by_class = labels and is_classifier(model, recipe)
+        found = images_by_class(folder, images, model, recipe, split == "val") if by_class else None
+        return image_source(found or plain_images(folder, images), folder, model, recipe)
+    if saved := with_suffix(files, frozenset({".json"})):
+        return source_of_feeds(json_records(saved, folder), model, recipe, labels)
+    raise InputError(f"{folder} holds no images, .npz or .npy files. Give --{split} {FORMS}.")
+
+
+def _refuse_whole_data_set(folder: Path, files: list[Path]) -> None:
+    """All its images together would mix the training and validation splits."""
+    described = folder / "data.yaml"
+    if described in files and len({path.parent for path in with_suffix(files, IMAGE_SUFFIXES)}) > 1:
+        raise InputError(f"{folder} is a whole data set with several splits. Give {described}, or one image folder.")

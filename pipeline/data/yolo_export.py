@@ -1,0 +1,84 @@
+"""Recognizing a YOLO export from its metadata or, where that was stripped, from its structure."""
+
+import numpy as np
+
+from pipeline.core.errors import InputError
+from pipeline.core.model import Model, TensorSpec
+from pipeline.core.runner import OnnxRunner, before_plugins, is_plugin
+
+PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (8, 16))
+ANCHORS_PER_CELL = 3  # YOLOv5's; later heads have one
+PROBE_SIDE = 256
+Shape = tuple[int, ...]
+
+
+def has_yolo_metadata(model: Model) -> bool:
+    """Both of Ultralytics' exporters write these two keys."""
+    return "stride" in model.metadata and "names" in model.metadata
+
+
+def is_yolo(model: Model) -> bool:
+    return has_yolo_metadata(model) or values_per_class_row(model) is not None or _selects_from_pyramid(model)
+
+
+def values_per_class_row(model: Model) -> int | None:
+    """What a raw YOLO output holds for each anchor besides box, objectness and mask: classes and keypoints.
+
+    One anchor a cell with the anchors first is left out: that is YOLOX, whose preprocessing differs.
+    """
+    shape = _probe_shape(model)
+    if shape is None or not any(node.op_type == "Sigmoid" for node in model.nodes):
+        return None
+    if not any(spec.shape is None or len(spec.shape) == 3 for spec in model.outputs):
+        return None
+    outputs, cells = _output_shapes(model, shape), _cell_counts(shape)
+    prototypes = [dims[1] for dims in outputs if len(dims) == 4]
+    masks = prototypes[0] if len(prototypes) == 1 else 0
+    for _, rows, columns in (dims for dims in outputs if len(dims) == 3):
+        if columns in cells and rows > 4 + masks:
+            return rows - 4 - masks
+        if rows / ANCHORS_PER_CELL in cells and columns > 5 + masks:
+            return columns - 5 - masks
+    return None
+
+
+def _selects_from_pyramid(model: Model) -> bool:
+    """An end-to-end or NMS export: SiLU layers, and a selection among one box for each cell."""
+    shape = _probe_shape(model)
+    if shape is None or not any(n.op_type in ("TopK", "NonMaxSuppression") or is_plugin(n) for n in model.nodes):
+        return False
+    gates = (node for node in model.nodes if node.op_type == "Sigmoid")
+    if not any(gate.input[0] in reader.input for gate in gates for reader in model.consumers(gate.output[0])):
+        return False
+    cells = _cell_counts(shape)
+    inner = (spec.shape for spec in model.infer_specs({model.inputs[0].name: shape}).values())
+    return any(
+        (dims[1] == 4 and dims[2] in cells) or dims[1] in {ANCHORS_PER_CELL * count for count in cells}
+        for dims in inner
+        if dims and len(dims) == 3
+    )
+
+
+def _probe_shape(model: Model) -> Shape | None:
+    if len(model.inputs) != 1 or len(dims := model.inputs[0].shape or ()) != 4:
+        return None
+    usual = (1, 3, PROBE_SIDE, PROBE_SIDE)
+    shape = tuple(dim if isinstance(dim, int) else default for dim, default in zip(dims, usual, strict=True))
+    return shape if shape[1] in (1, 3) else None
+
+
+def _cell_counts(shape: Shape) -> set[int]:
+    return {sum(-(-shape[2] // stride) * -(-shape[3] // stride) for stride in strides) for strides in PYRAMIDS}
+
+
+def _output_shapes(model: Model, shape: Shape) -> list[Shape]:
+    """Declared where they are fixed; otherwise from one run on a blank image."""
+    declared = [spec.static_shape for spec in model.outputs]
+    if None not in declared:
+        return [dims for dims in declared if dims is not None]
+    image: TensorSpec = model.inputs[0]
+    try:
+        outputs = OnnxRunner(before_plugins(model)).infer({image.name: np.zeros(shape, image.dtype)})
+    except InputError:
+        return []
+    return [np.shape(array) for array in outputs.values()]

@@ -1,0 +1,118 @@
+"""YOLO label files: a row for each object, as a box, a polygon, or a box with keypoints. Coordinates are 0..1."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.errors import InputError
+from pipeline.core.files import read_text
+from pipeline.core.samples import Instance
+from pipeline.data.listing import exists
+
+OVERHANG = 0.1  # labelling tools let an object reach a little past the edge
+VISIBLE = 2.0
+KeypointShape = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Row:
+    class_index: int
+    box: tuple[float, ...]  # centre x, centre y, width, height
+    polygon: np.ndarray | None = None  # points x 2
+    keypoints: np.ndarray | None = None  # points x 3
+
+    def instance(self, size: tuple[int, int]) -> Instance:
+        x, y, width, height = (value * side for value, side in zip(self.box, size * 2, strict=True))
+        box, area, outline = (x - width / 2, y - height / 2, width, height), width * height, None
+        if self.polygon is not None:
+            xs, ys = (points := self.polygon * size).T
+            area, outline = float(abs(xs @ np.roll(ys, 1) - ys @ np.roll(xs, 1))) / 2, [points.ravel().tolist()]
+        keypoints = None if self.keypoints is None else tuple((self.keypoints * (*size, 1)).ravel().tolist())
+        return Instance(self.class_index, box, area, segmentation=outline, keypoints=keypoints)
+
+
+@dataclass(frozen=True)
+class YoloObjects:
+    rows: tuple[Row, ...] = ()
+
+    def instances(self, image: Path, size: tuple[int, int]) -> tuple[Instance, ...]:
+        return tuple(row.instance(size) for row in self.rows)
+
+    def values(self) -> Any:
+        return [list(vars(row.instance((1, 1))).values()) for row in self.rows]
+
+
+def label_file(image: Path) -> Path | None:
+    """Under `labels` in place of the last `images` in the path, or beside the image."""
+    folders, parts = [image.parent], image.parent.parts
+    if places := [at for at, part in enumerate(parts) if part.lower() == "images"]:
+        folders[:0] = [Path(*parts[: places[-1]], name, *parts[places[-1] + 1 :]) for name in ("labels", "Labels")]
+    candidates = (folder / f"{image.stem}{suffix}" for folder in folders for suffix in (".txt", ".TXT"))
+    return next((path for path in candidates if exists(path) or path.is_symlink()), None)
+
+
+def read_labels(path: Path, class_indices: Sequence[int], keypoint_shape: KeypointShape | None) -> YoloObjects:
+    """`class_indices` gives the model's index for each class of the data. A repeated row counts once."""
+    rows: dict[tuple[float, ...], Row] = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        try:
+            if values := _numbers(line.partition("#")[0]):
+                rows[values] = _row(values, class_indices, keypoint_shape)
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}. Correct the line: {line.strip()[:80]!r}") from error
+    return YoloObjects(tuple(rows.values()))
+
+
+def _numbers(line: str) -> tuple[float, ...]:
+    line = line.replace(";", " ").replace("\ufeff", "").replace("\x1a", "")  # left where files were joined
+    decimal_commas = "." not in line and ", " not in line and len(line.split()) >= 5
+    words = line.replace(",", "." if decimal_commas else " ").split()
+    try:
+        values = tuple(map(float, words))
+    except ValueError:
+        raise ValueError("expected numbers only, the class first") from None
+    if not all(map(math.isfinite, values)):
+        raise ValueError("a value is not finite")
+    return values
+
+
+def _row(values: tuple[float, ...], class_indices: Sequence[int], keypoint_shape: KeypointShape | None) -> Row:
+    label, coordinates = values[0], values[1:]
+    if not label.is_integer() or not 0 <= label < len(class_indices):
+        raise ValueError(f"class {label:g} is not one of the {len(class_indices)} classes, which count from 0")
+    index, extra = class_indices[int(label)], len(coordinates) - 4
+    if extra == 0:
+        return Row(index, _box(coordinates))
+    if keypoint_shape is not None and extra == math.prod(keypoint_shape):
+        return Row(index, _box(coordinates[:4]), keypoints=_keypoints(coordinates[4:], keypoint_shape[1]))
+    if extra >= 2 and extra % 2 == 0:
+        polygon = np.reshape(_within_image(coordinates), (-1, 2))
+        low, high = polygon.min(axis=0), polygon.max(axis=0)
+        return Row(index, tuple(np.concatenate([(low + high) / 2, high - low]).tolist()), polygon)
+    with_keypoints = f"{5 + math.prod(keypoint_shape)} with keypoints" if keypoint_shape else "keypoints need kpt_shape"
+    raise ValueError(f"found {len(values)} values; a box has 5, a polygon 7, 9 and so on, and {with_keypoints}")
+
+
+def _box(box: tuple[float, ...]) -> tuple[float, ...]:
+    if min(box[2:]) < 0:
+        raise ValueError("the width or height is negative")
+    return _within_image(box)
+
+
+def _keypoints(values: tuple[float, ...], per_point: int) -> np.ndarray:
+    points = np.reshape(values, (-1, per_point))
+    if per_point == 2:  # without a visibility, a negative or zero position marks an unlabelled point
+        labelled = (points >= 0).all(axis=1) & points.any(axis=1)
+        points = np.column_stack([points, VISIBLE * labelled])
+    _within_image(tuple(points[points[:, 2] > 0, :2].ravel()))
+    return points
+
+
+def _within_image(coordinates: tuple[float, ...]) -> tuple[float, ...]:
+    if outside := [value for value in coordinates if not -OVERHANG <= value <= 1 + OVERHANG]:
+        raise ValueError(f"{outside[0]:g} is outside 0..1; divide pixels by the image's width and height")
+    return coordinates
