@@ -1,0 +1,128 @@
+"""Classification: top-1 and top-5 with labels, and what the float model's probabilities say of them without."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from pipeline.core.errors import InputError
+from pipeline.core.samples import Arrays, Sample
+from pipeline.tasks.task import POINTS, Measure, Scoring, Shown, Task, against_float, owners, ratio
+
+TOP = 5
+CONTENDERS = 10  # the classes whose logits make the noise figure
+# Noise t on the gap between two logits, with gaps spread evenly near 0, costs t**2 / 8 of expected accuracy for
+# every t**2 / 6 of squared change in the probabilities.
+ACCURACY_PER_SQUARED_CHANGE = 0.75
+UNDECIDED = 1.5  # a mean top probability under this many times chance says nothing about the answers
+TINY = 1e-12
+
+
+class Answers(NamedTuple):
+    """One entry for each row of a sample."""
+
+    answer: np.ndarray  # the float model's
+    same: np.ndarray
+    best: np.ndarray  # the float model's probability of its own answer
+    kept: np.ndarray  # and of the candidate's
+    squared_change: np.ndarray
+    logit_noise: np.ndarray
+
+
+class Graded(NamedTuple):
+    label: int
+    rank: int  # of the label among the answers; 0 is right
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classify(Task):
+    output: str
+    width: int  # of the output; one score decides between two classes
+    scale: Literal["logits", "probabilities"]
+
+    @property
+    def name(self) -> str:
+        return "classify"
+
+    @property
+    def classes(self) -> int:
+        return max(self.width, 2)
+
+    def predict(self, outputs: Arrays, feed: Arrays) -> np.ndarray:
+        """Log-probabilities, [rows, classes]."""
+        values = outputs[self.output].reshape(-1, self.width).astype(np.float64)
+        if self.width == 1:
+            values = np.hstack([1 - values if self.scale == "probabilities" else 0 * values, values])
+        if self.scale == "probabilities":
+            return np.log(np.clip(values, TINY, 1))
+        values -= values.max(axis=1, keepdims=True)
+        return values - np.log(np.exp(values).sum(axis=1, keepdims=True))
+
+    def agree(self, reference: np.ndarray, candidate: np.ndarray) -> Answers:
+        rows, expected = np.arange(len(reference)), np.exp(reference)
+        answer, given = reference.argmax(axis=1), candidate.argmax(axis=1)
+        contenders = np.argsort(-reference, axis=1)[:, :CONTENDERS]
+        return Answers(
+            answer,
+            answer == given,
+            expected[rows, answer],
+            expected[rows, given],
+            np.square(expected - np.exp(candidate)).sum(axis=1),
+            np.take_along_axis(candidate - reference, contenders, axis=1).var(axis=1),
+        )
+
+    def loss(self, agreement: Answers) -> float:
+        return float(np.sum(agreement.best - agreement.kept + agreement.squared_change))
+
+    def estimate(self, agreements: Sequence[Answers]) -> Scoring | None:
+        owner = owners([len(each.answer) for each in agreements])
+        rows = Answers(*map(np.concatenate, zip(*agreements, strict=True)))
+        if not len(owner) or rows.best.mean() < min(UNDECIDED / self.classes, 0.55):
+            return None
+
+        def at(weights: np.ndarray) -> np.ndarray:
+            weight = weights[owner]
+            best, kept = (np.bincount(rows.answer, weight * share, self.classes) for share in (rows.best, rows.kept))
+            # A few samples seldom hold a changed answer, so the change in probabilities must speak for them too.
+            foreseen = best.sum() - ACCURACY_PER_SQUARED_CHANGE * (weight * rows.squared_change).sum()
+            overall = ratio(min(kept.sum(), foreseen), best.sum())
+            return against_float(np.r_[overall, ratio((weight * rows.same).sum(), weight.sum()), ratio(kept, best)])
+
+        support = np.bincount(rows.answer, minlength=self.classes)
+        metrics = Measure(("estimated top-1 kept", "same answer as float"), at, support)
+        return Scoring(metrics, error=float(rows.logit_noise.mean()))
+
+    def grade(self, prediction: np.ndarray, sample: Sample) -> Graded | None:
+        label = sample.class_index
+        if label is None or len(prediction) != 1:
+            return None
+        if not 0 <= label < self.classes:
+            raise InputError(f"{sample.name} has class {label}, but the model has {self.classes}. Check --classes.")
+        values = prediction[0]
+        return Graded(label, int(np.sum(values > values[label]) + np.sum(values[:label] == values[label])))
+
+    def score(self, reference: Sequence[Graded], candidate: Sequence[Graded], agreements: Sequence[Answers]) -> Scoring:
+        labels = np.array([graded.label for graded in reference])
+        ranks = np.array([[graded.rank for graded in side] for side in (reference, candidate)])
+        cuts = (1, TOP) if self.classes > TOP else (1,)
+        hits = {f"top-{cut}": ranks < cut for cut in cuts}
+        same = np.array([each.same[0] for each in agreements])
+        hits["same answer as float"] = np.stack([np.ones_like(same), same])
+        return Scoring(accuracy(hits, labels, self.classes))
+
+    def show(self, prediction: np.ndarray, sample: Sample) -> Shown:
+        best = np.argsort(-prediction[0], kind="stable")[:3]
+        return Shown(", ".join(f"{self.class_name(index)} {np.exp(prediction[0, index]):.2f}" for index in best))
+
+
+def accuracy(hits: dict[str, np.ndarray], labels: np.ndarray, classes: int) -> Measure:
+    """Means of [2, samples] arrays, and the first of them for each class."""
+    table = np.stack(list(hits.values()), axis=1).astype(np.float64)
+
+    def at(weights: np.ndarray) -> np.ndarray:
+        right = np.stack([np.bincount(labels, weights * side[0], classes) for side in table])
+        by_class = ratio(right, np.bincount(labels, weights, classes))
+        return POINTS * np.hstack([(table * weights).sum(axis=2) / weights.sum(), by_class])
+
+    return Measure(tuple(hits), at, np.bincount(labels, minlength=classes), step=POINTS / len(labels))

@@ -1,0 +1,93 @@
+"""Embeddings: the cosine to the float model's vector and, with classes as labels, nearest-neighbour accuracy."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.core.samples import Arrays, Sample
+from pipeline.tasks.classify import accuracy
+from pipeline.tasks.task import Measure, Part, Scoring, Task, against_float, ratio
+
+QUERIES_AT_ONCE = 256
+
+
+class Embedded(NamedTuple):
+    values: np.ndarray  # the output without its padding tokens
+    directions: np.ndarray  # [rows, width], each of length 1 or 0
+
+
+class Placed(NamedTuple):
+    label: int
+    direction: np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embed(Task):
+    output: str
+    tokens: bool = False  # the output is [rows, tokens, width], to be mean-pooled
+    mask: str | None = None  # the input that marks real tokens
+
+    @property
+    def name(self) -> str:
+        return "embed"
+
+    @property
+    def decoded(self) -> tuple[str, ...]:
+        return (self.output,)
+
+    def predict(self, outputs: Arrays, feed: Arrays) -> Embedded:
+        values = np.atleast_2d(outputs[self.output]).astype(np.float64)
+        if self.tokens:
+            real = feed[self.mask] != 0 if self.mask else np.ones(values.shape[:2], bool)
+            values, vectors = values[real], (values * real[..., None]).sum(axis=1)
+        else:
+            vectors = values.reshape(len(values), -1)
+        return Embedded(values, np.nan_to_num(ratio(vectors, np.linalg.norm(vectors, axis=1, keepdims=True))))
+
+    def parts(self, reference: Embedded, candidate: Embedded) -> Iterator[Part]:
+        yield Part(self.output, None, reference.values, candidate.values)
+
+    def agree(self, reference: Embedded, candidate: Embedded) -> np.ndarray:
+        """The cosine of each row for which the float model has a direction."""
+        cosines = (reference.directions * candidate.directions).sum(axis=1)
+        cosines[(reference.directions == candidate.directions).all(axis=1)] = 1
+        return cosines[reference.directions.any(axis=1)]
+
+    def loss(self, agreement: np.ndarray) -> float:
+        return float(1 - agreement.min(initial=1))
+
+    def estimate(self, agreements: Sequence[np.ndarray]) -> Scoring | None:
+        sums, counts = np.array([(each.sum(), len(each)) for each in agreements]).T
+        if not counts.any():
+            return None
+
+        def at(weights: np.ndarray) -> np.ndarray:
+            return against_float(ratio((weights * sums).sum(), (weights * counts).sum())[None])
+
+        return Scoring(Measure(("mean cosine",), at), error=max(0.0, float(1 - sums.sum() / counts.sum())))
+
+    def grade(self, prediction: Embedded, sample: Sample) -> Placed | None:
+        if sample.class_index is None or len(prediction.directions) != 1:
+            return None
+        return Placed(sample.class_index, prediction.directions[0].astype(np.float32))
+
+    def score(
+        self, reference: Sequence[Placed], candidate: Sequence[Placed], agreements: Sequence[np.ndarray]
+    ) -> Scoring | None:
+        labels = np.array([placed.label for placed in reference])
+        if not 1 < len(set(labels)) < len(labels):
+            return None
+        hits = np.stack([labels[_neighbours(side)] == labels for side in (reference, candidate)])
+        return Scoring(accuracy({"nearest-neighbour accuracy": hits}, labels, int(labels.max()) + 1))
+
+
+def _neighbours(placed: Sequence[Placed]) -> np.ndarray:
+    """For each sample, the nearest other one."""
+    directions, nearest = np.stack([each.direction for each in placed]), []
+    for start in range(0, len(directions), QUERIES_AT_ONCE):
+        cosines = directions[start : start + QUERIES_AT_ONCE] @ directions.T
+        np.fill_diagonal(cosines[:, start:], -np.inf)
+        nearest.append(cosines.argmax(axis=1))
+    return np.concatenate(nearest)

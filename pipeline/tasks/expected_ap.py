@@ -1,0 +1,105 @@
+"""The share of a detector's mAP that a candidate keeps, estimated without labels.
+
+Take the float model's score p as the probability that an object is real. Ranked by a score s, the object then adds
+about 2ps - s**2 to the expected AP: p**2 at best, and (p - s)**2 less for any other score. So small noise costs in
+second order, as it does with labels, while a lost or invented object costs in full. What remains is scaled by the
+quality of the candidate's shape. Nothing here counts crossings of a threshold, so a few images give a steady figure.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.tasks.objects import SAME_OBJECT, Objects, joined
+from pipeline.tasks.shapes import Boxes
+from pipeline.tasks.task import POINTS, AtConfidence, Measure, Scoring, against_float, owners, ratio
+
+LEAST_EVIDENCE = 0.25  # the sum of p**2: one detection at 0.5
+HIGHEST_CUT = 0.5
+NEAR_CUT = 0.1
+SWITCH_OVER_MEDIAN = 2.0
+
+
+def losses(objects: Objects, shape: Boxes) -> np.ndarray:
+    expected, given = objects.expected.astype(np.float64), objects.given.astype(np.float64)
+    quality = np.minimum(Boxes().quality(objects.box_change.astype(np.float64)), _shape_quality(objects, shape))
+    return np.square(expected - given) + (1 - quality) * np.maximum(given * (2 * expected - given), 0)
+
+
+def _shape_quality(objects: Objects, shape: Boxes) -> np.ndarray:
+    return shape.quality(objects.shape_change.astype(np.float64))
+
+
+class ObjectTable:
+    """The objects of all samples. `final` says that the graph chose its detections itself."""
+
+    def __init__(self, samples: Sequence[Objects], final: bool) -> None:
+        self.owner = owners([len(each.classes) for each in samples])
+        self.objects = _without_switches(_across_cut(joined(list(samples)))) if final else joined(list(samples))
+
+    def estimate(self, shape: Boxes, conf: float) -> Scoring | None:
+        classes, worth = self.objects.classes, np.square(self.objects.expected, dtype=np.float64)
+        if worth.sum() < LEAST_EVIDENCE:
+            return None
+        lost = losses(self.objects, shape)
+
+        def at(weights: np.ndarray) -> np.ndarray:
+            held, gone = (np.bincount(classes, weights[self.owner] * values) for values in (worth, lost))
+            # mAP weighs alike all classes that occur. One with less than one sure object may not, and weighs less.
+            scale = np.maximum(held, 1)
+            return against_float(1 - np.r_[ratio((gone / scale).sum(), (held / scale).sum()), ratio(gone, held)])
+
+        support = np.bincount(classes, self.objects.expected >= conf).astype(int)
+        metrics = Measure((f"estimated {shape.metric}50-95 kept",), at, support)
+        return Scoring(metrics, self._at_confidence(conf), float(lost.sum() / worth.sum()))
+
+    def mean_score(self, conf: float) -> Measure:
+        """Over the objects that either model is confident of; asking one model alone would select for its noise."""
+        scores = np.stack([self.objects.expected, self.objects.given]).astype(np.float64)
+        confident = scores.max(axis=0) >= conf
+        scores, owner = scores[:, confident], self.owner[confident]
+        return Measure(
+            ("mean score",), lambda weights: ratio((scores * weights[owner]).sum(axis=1), weights[owner].sum())[:, None]
+        )
+
+    def _at_confidence(self, conf: float) -> AtConfidence:
+        real = self.objects.expected.astype(np.float64)
+        reported = np.stack([self.objects.expected, self.objects.given]) >= conf
+        hits = reported * np.stack([real, real * (self.objects.box_change < SAME_OBJECT)])
+
+        def at(weights: np.ndarray) -> np.ndarray:
+            weight = weights[self.owner]
+            return precision_and_recall((hits * weight).sum(1), (reported * weight).sum(1), (real * weight).sum())
+
+        first, second = reported.sum(axis=1).tolist()
+        return AtConfidence(Measure(("precision", "recall"), at), self.mean_score(conf), (first, second))
+
+
+def precision_and_recall(hits: np.ndarray, reported: np.ndarray, real: float) -> np.ndarray:
+    """A model that reports nothing has precision 0."""
+    return POINTS * np.nan_to_num(np.column_stack([ratio(hits, reported), ratio(hits, real)]))
+
+
+def _across_cut(objects: Objects) -> Objects:
+    """A graph drops scores below its own threshold. One that was near it has slipped under, not fallen to 0."""
+    seen = objects.expected[objects.expected > 0]
+    cut = min(seen.min(initial=1), HIGHEST_CUT)
+    stronger = np.maximum(objects.expected, objects.given)
+    stand_in = np.where(stronger < cut + NEAR_CUT, np.minimum(stronger, cut), 0)
+    expected, given = (np.where(scores > 0, scores, stand_in) for scores in (objects.expected, objects.given))
+    return objects._replace(expected=expected, given=given)
+
+
+def _without_switches(objects: Objects) -> Objects:
+    """Where another anchor won, a box differs far more than most do, yet is as good. Within the typical miss, such
+    a change counts as an ordinary one. A shift of most boxes moves the median, and counts in full."""
+    confident = np.minimum(objects.expected, objects.given) >= LEAST_EVIDENCE
+    if not confident.any():
+        return objects
+    plausible = objects.box_change < Boxes.typical_miss
+    box, shape = (
+        np.where(plausible & (change < Boxes.typical_miss), np.minimum(change, usual), change)
+        for change in (objects.box_change, objects.shape_change)
+        for usual in [SWITCH_OVER_MEDIAN * np.median(change[confident])]
+    )
+    return objects._replace(box_change=box, shape_change=shape)

@@ -1,0 +1,84 @@
+"""The parts of an output that a Concat joined. Judged whole, the part with the largest values would hide the rest."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.core.model import Model
+from pipeline.core.nodes import attribute
+
+KEEPS_LAYOUT = frozenset({"Identity", "Cast", "QuantizeLinear", "DequantizeLinear"})
+KEEPS_VALUES = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Flatten", "Expand"})
+MAX_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class Section:
+    """`steps` lead from the output to the part: at each, (axis, the sizes along it, which of them). One may be None."""
+
+    name: str | None = None
+    steps: tuple[tuple[int, tuple[int | None, ...], int], ...] = ()
+    discrete: bool = False  # whole numbers, such as class indices, cast to float
+
+
+def find_sections(model: Model) -> dict[str, tuple[Section, ...]]:
+    return {name: tuple(_sections(model, name, MAX_DEPTH)) for name in model.output_names}
+
+
+def cut(sections: Sequence[Section], shape: tuple[int, ...]) -> Iterator[tuple[Section, Any]]:
+    """Each section with its index into an array of this shape; the whole array if they don't fit it."""
+    indices = [_index(section, shape) for section in sections]
+    fitting = sections and all(index is not None for index in indices)
+    return zip(sections, indices, strict=True) if fitting else iter([(Section(), ...)])
+
+
+def origin(model: Model, tensor: str, through: frozenset[str] = KEEPS_VALUES) -> Iterator[str]:
+    """The tensor, and those before it that hold the same values."""
+    yield tensor
+    while (node := model.producer.get(tensor)) is not None and node.op_type in through:
+        tensor = node.input[0]
+        yield tensor
+
+
+def _sections(model: Model, tensor: str, depth: int) -> list[Section]:
+    node = model.producer.get(list(origin(model, tensor, KEEPS_LAYOUT))[-1])
+    found: list[Section] = []
+    if node is not None and depth and node.op_type == "Concat":
+        found = _joined(model, list(node.input), attribute(node, "axis"), depth - 1)
+    elif node is not None and depth and node.op_type == "Transpose" and (order := attribute(node, "perm")):
+        found = [_transposed(section, order) for section in _sections(model, node.input[0], depth - 1)]
+    return found or [Section(discrete=_holds_integers(model, tensor))]
+
+
+def _joined(model: Model, inputs: list[str], axis: int, depth: int) -> list[Section]:
+    shapes = [model.specs[name].shape for name in inputs]
+    sizes = tuple(size if shape and isinstance(size := shape[axis], int) else None for shape in shapes)
+    if sizes.count(None) > 1 or len(inputs) < 2:
+        return []
+    # Only the first of a repeated input is split further, or a chain of doublings would give 2**depth parts.
+    return [
+        Section(inner.name or name, ((axis, sizes, place), *inner.steps), inner.discrete)
+        for place, name in enumerate(inputs)
+        for inner in _sections(model, name, depth if inputs.index(name) == place else 0)
+    ]
+
+
+def _transposed(section: Section, order: list[int]) -> Section:
+    steps = tuple((order.index(axis % len(order)), sizes, place) for axis, sizes, place in section.steps)
+    return replace(section, steps=steps)
+
+
+def _holds_integers(model: Model, tensor: str) -> bool:
+    types = (model.specs[name].dtype for name in origin(model, tensor))
+    return any(dtype is not None and dtype.kind in "iub" for dtype in types)
+
+
+def _index(section: Section, shape: tuple[int, ...]) -> Any:
+    spans = [range(size) for size in shape]
+    for axis, sizes, place in section.steps:
+        rest = len(spans[axis]) - sum(size or 0 for size in sizes)
+        if rest < 0 or (rest and None not in sizes):
+            return None
+        known = [rest if size is None else size for size in sizes]
+        spans[axis] = spans[axis][sum(known[:place]) : sum(known[: place + 1])]
+    return (*(slice(span.start, span.stop) for span in spans), ...)

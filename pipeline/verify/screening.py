@@ -1,0 +1,79 @@
+"""Making any runner's outputs safe to measure. What had to be repaired is a fault, and fails the gate."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.samples import Arrays
+from pipeline.tasks.task import Task
+
+LARGEST = 1e15  # its square still fits a float32
+
+
+@dataclass
+class Screened:
+    arrays: Arrays = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)  # by output
+    non_finite: Counter[str] = field(default_factory=Counter)
+
+
+def screen_reference(outputs: Arrays) -> Screened:
+    """Infinities may be meant, as masked logits are. NaN never is."""
+    result = Screened()
+    for name, value in outputs.items():
+        array = _as_array(value)
+        result.arrays[name] = _finite(array)
+        if result.arrays[name] is not array and np.isnan(array).any():
+            result.faults[name] = f"The reference itself gives NaN in output {name!r}"
+    return result
+
+
+def screen(outputs: Arrays, reference: Arrays, task: Task) -> Screened:
+    """`reference` is as its runner gave it. Zeros stand in for an output that cannot be used."""
+    result = Screened()
+    for name, value in reference.items():
+        expected, given = _as_array(value), _as_array(outputs[name]) if name in outputs else None
+        if given is None:
+            result.faults[name] = f"Output {name!r} is missing"
+        elif not task.fits(name, expected.shape, given.shape):
+            result.faults[name] = f"Output {name!r} has shape {list(given.shape)}, not {list(expected.shape)}"
+        elif _family(given) != _family(expected):
+            result.faults[name] = f"Output {name!r} has type {given.dtype}, not {expected.dtype}"
+        else:
+            result.arrays[name] = _finite(given)
+            if result.arrays[name] is not given and (count := _newly_non_finite(given, expected)):
+                result.faults[name], result.non_finite[name] = f"Output {name!r} holds NaN or infinity", count
+        result.arrays.setdefault(name, np.zeros_like(expected))
+    return result
+
+
+def _as_array(value: Any) -> np.ndarray:
+    """ONNX sequences and maps are laid end to end."""
+    if isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return np.concatenate([_as_array(item).ravel() for item in items] or [np.zeros(0)])
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def _family(array: np.ndarray) -> str:
+    """An engine may give int32 for int64."""
+    return "i" if array.dtype.kind in "iub" else array.dtype.kind
+
+
+def _finite(array: np.ndarray) -> np.ndarray:
+    """The array itself if nothing is wrong with it."""
+    if array.dtype.kind != "f" or (array.min(initial=0) >= -LARGEST and array.max(initial=0) <= LARGEST):
+        return array
+    lowest = array.min(where=np.abs(array) < LARGEST, initial=0)
+    masked = np.where(array <= -LARGEST, lowest - 1, array)  # stays the lowest, without drowning the rest
+    return np.minimum(np.nan_to_num(masked, posinf=0), LARGEST).astype(array.dtype)
+
+
+def _newly_non_finite(given: np.ndarray, expected: np.ndarray) -> int:
+    broken = ~np.isfinite(given)
+    if given.shape == expected.shape:
+        broken &= (given != expected) & ~np.isnan(expected)
+    return int(np.count_nonzero(broken))
