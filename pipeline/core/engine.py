@@ -10,6 +10,8 @@ from pipeline.core.plan import Record
 Backend = Literal["tensorrt", "tensorrt-rtx"]
 # The two runtimes cannot load each other's engines.
 ENGINE_NAMES: dict[Backend, str] = {"tensorrt": "model.engine", "tensorrt-rtx": "model.rtx.engine"}
+BACKEND_TITLES = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX", "simulate": "no builder"}
+FLOAT_TYPES = ("fp32", "fp16", "bf16")
 ELEMENT_BYTES = {"int8": 1, "uint8": 1, "fp8": 1, "bool": 1, "fp16": 2, "bf16": 2, "fp32": 4, "int32": 4, "int64": 8}
 Shape = tuple[int, ...]
 
@@ -72,9 +74,7 @@ class BuildResult(Record):
     @property
     def builder(self) -> str:
         """For people: "TensorRT 10.3.0"."""
-        return {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX"}.get(self.backend, "no builder") + (
-            f" {self.version}" if self.version else ""
-        )
+        return f"{BACKEND_TITLES[self.backend]} {self.version}".strip()
 
 
 def kernels(layers: list[EngineLayer]) -> list[EngineLayer]:

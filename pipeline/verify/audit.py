@@ -1,15 +1,38 @@
 """Holding the builder's layer list against the plan: a build that succeeds proves little."""
 
+import re
 from collections import defaultdict
 from typing import Literal
 
+import numpy as np
+from onnx import NodeProto
 from pydantic import Field
 
-from pipeline.core.engine import EngineLayer, activation_bytes, kernels
+from pipeline.core.engine import FLOAT_TYPES, EngineLayer, activation_bytes, kernels
 from pipeline.core.model import Model
+from pipeline.core.nodes import reads
 from pipeline.core.plan import QUANTIZED, WEIGHTED_OPS, NodePlan, Plan, Record
 
-FLOAT_TYPES = ("fp32", "fp16", "bf16")
+HALF_TYPES = ("fp16", "bf16")
+# These give the same values in any float type, so the builder may move a Cast across them.
+EXACT_OPS = (
+    *("Cast", "Concat", "Constant", "ConstantOfShape", "DepthToSpace", "DequantizeLinear", "Expand", "Flatten"),
+    *(
+        "Gather",
+        "GatherElements",
+        "Identity",
+        "MaxPool",
+        "Neg",
+        "Pad",
+        "QuantizeLinear",
+        "ReduceMax",
+        "Relu",
+        "Reshape",
+    ),
+    *("Shape", "Size", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Unsqueeze", "Where"),
+)
+SHAPE_OPS = ("Shape", "Size")
+REGION = re.compile(r"ForeignNode\[(.+?)\.\.\.(.+)\]")
 NAMED_IN_SUMMARY = 3
 
 
@@ -24,7 +47,7 @@ class NodeAudit(Record):
 
 
 class Audit(Record):
-    """ "unknown" means that the list could not be read or does not show a layer's precision. It never passes."""
+    """The status is "unknown" where the list could not be read or hides a layer's precision. That never passes."""
 
     status: Literal["pass", "fail", "unknown"]
     nodes: dict[str, NodeAudit] = Field(default_factory=dict)
@@ -59,14 +82,18 @@ class Audit(Record):
 
 
 def audit(plan: Plan, model: Model, layers: list[EngineLayer] | None) -> Audit:
-    """`model` is the one that was built."""
-    if layers is None:
+    """`model` is the one that was built, or the float model that it came from."""
+    if not layers:
         return Audit(status="unknown")
-    naming = defaultdict(list)
-    for layer in layers:
-        for name in layer.nodes:
-            naming[name].append(layer)
-    nodes = {name: _judge(node, naming[name]) for name, node in plan.nodes.items()}
+    naming, working = _layers_by_node(model, layers), _working_nodes(model)
+    nodes = {}
+    for name, node in plan.nodes.items():
+        if node.op not in WEIGHTED_OPS:
+            nodes[name] = _judge_other(node, naming[name])
+        elif name in model.node and name not in working:
+            nodes[name] = NodeAudit(planned=node.precision, built="removed")
+        else:
+            nodes[name] = _judge_product(node, _own_layers(name, naming[name] or _twin_layers(name, model, naming)))
     found = {node.status for node in nodes.values()}
     total = sum(node.macs for node in plan.nodes.values())
     quantized = sum(plan.nodes[name].macs for name, node in nodes.items() if node.built in QUANTIZED)
@@ -80,12 +107,108 @@ def audit(plan: Plan, model: Model, layers: list[EngineLayer] | None) -> Audit:
     )
 
 
-def _judge(node: NodePlan, layers: list[EngineLayer]) -> NodeAudit:
-    names = [layer.name for layer in layers]
-    if node.op not in WEIGHTED_OPS:
-        return NodeAudit(planned=node.precision, built="fused" if layers else "removed", layers=names)
-    built = next((layer.precision for layer in layers if layer.role == "product"), "unknown")
-    if built == node.precision:
-        return NodeAudit(planned=node.precision, built=built, layers=names)
-    note = f"was planned {node.precision} but runs in {built}"
-    return NodeAudit(planned=node.precision, built=built, status="mismatch", layers=names, note=note)
+def _judge_product(node: NodePlan, layers: list[EngineLayer]) -> NodeAudit:
+    """With several profiles there is a layer for each, and every one must agree."""
+    verdict = NodeAudit(planned=node.precision, built="unknown", layers=[layer.name for layer in layers])
+    precisions = [_arithmetic(layer) for layer in layers]
+    wrong = [built for built in precisions if built != "unknown" and not _honours(node.precision, built)]
+    if wrong:
+        verdict.built, verdict.status = wrong[0], "mismatch"
+        verdict.note = f"was planned in {node.precision.upper()} but runs in {wrong[0].upper()}"
+    elif "unknown" in precisions or not layers:
+        verdict.status = "unknown"
+        verdict.note = "is in a layer whose precision the builder does not show" if layers else "is in no engine layer"
+    else:
+        verdict.built = precisions[0]
+    return verdict
+
+
+def _honours(planned: str, built: str) -> bool:
+    """More float precision than was planned does no harm; a weakly typed builder picks it where it is faster."""
+    return built == planned or planned == "unchanged" or (planned == "fp16" and built in FLOAT_TYPES)
+
+
+def _arithmetic(layer: EngineLayer) -> str:
+    """A product folded into an element-wise kernel is computed in float, whatever that kernel reads and writes."""
+    return "fp32" if layer.role == "other" and layer.precision in QUANTIZED else layer.precision
+
+
+def _judge_other(node: NodePlan, layers: list[EngineLayer]) -> NodeAudit:
+    """Quantization may pass through these, as TensorRT sees fit. Only FP32 that became FP16 is a fault."""
+    running = [layer for layer in layers if layer.role != "plumbing"]
+    verdict = NodeAudit(planned=node.precision, built="removed", layers=[layer.name for layer in running])
+    if running:
+        alone = len(running[0].nodes) == 1 and running[0].precision != "unknown"
+        verdict.built = running[0].precision if alone else "fused"
+    if running and node.precision == "fp32" and node.op not in EXACT_OPS and all(map(_is_all_half, running)):
+        verdict.built, verdict.status = running[0].precision, "mismatch"
+        verdict.note = f"was planned in FP32 but runs in {verdict.built.upper()}"
+    return verdict
+
+
+def _is_all_half(layer: EngineLayer) -> bool:
+    """A generated kernel's name lists its steps, and with a Cast among them it may compute in FP32 inside."""
+    widens = "Cast" in layer.name or any(port.dtype == "fp32" for port in layer.outputs)
+    return layer.precision in HALF_TYPES and not widens
+
+
+def _layers_by_node(model: Model, layers: list[EngineLayer]) -> dict[str, list[EngineLayer]]:
+    naming = defaultdict(list)
+    for layer in layers:
+        names = layer.nodes
+        region = REGION.search(layer.name)  # without metadata, a region is known only by its first and last node
+        if region and not any(name in model.node for name in names):
+            first, last = (model.position.get(name, -1) for name in region.groups())
+            names = [node.name for node in model.nodes[first : last + 1]] if min(first, last) >= 0 else []
+        for name in names:
+            naming[name].append(layer)
+    return naming
+
+
+def _own_layers(name: str, layers: list[EngineLayer]) -> list[EngineLayer]:
+    """Those that do the node's multiplying. It is named on the kernels that add its bias and convert its result too."""
+    products = [layer for layer in layers if layer.role == "product"]
+    named_after = [layer for layer in products if _letters(name) in _letters(layer.name)]
+    return named_after or products or [layer for layer in layers if layer.role != "plumbing"][:1]
+
+
+def _letters(name: str) -> str:
+    """The builder turns some punctuation into underscores."""
+    return re.sub(r"\W", "_", name)
+
+
+def _twin_layers(name: str, model: Model, naming: dict[str, list[EngineLayer]]) -> list[EngineLayer]:
+    """Of two nodes that compute the same, the builder keeps one."""
+    node = model.node.get(name)
+    twins = [other for other in model.nodes if node and other is not node and _same_work(model, node, other)]
+    return next((naming[twin.name] for twin in twins if naming[twin.name]), [])
+
+
+def _same_work(model: Model, one: NodeProto, other: NodeProto) -> bool:
+    def same(first: str, second: str) -> bool:
+        if first in model.weights and second in model.weights:
+            return np.array_equal(model.weights[first], model.weights[second])
+        made = [model.producer[name] for name in (first, second) if name in model.producer]
+        converted = len(made) == 2 and made[0].op_type in ("QuantizeLinear", "DequantizeLinear", "Cast")
+        return first == second or (converted and _same_work(model, *made))
+
+    alike = (one.op_type, list(one.attribute), len(one.input)) == (
+        other.op_type,
+        list(other.attribute),
+        len(other.input),
+    )
+    return alike and all(map(same, one.input, other.input))
+
+
+def _working_nodes(model: Model) -> set[str]:
+    """Those whose values depend on the input's and reach an output. The builder folds or drops the others."""
+    varying = {spec.name for spec in model.inputs}
+    for node in model.nodes:
+        if varying.intersection(reads(node)):
+            varying.update(node.output)
+    needed, working = set(model.output_names), set()
+    for node in reversed(model.nodes):
+        if needed.intersection(node.output) and node.op_type not in SHAPE_OPS:
+            needed.update(reads(node))
+            working.update([node.name] if varying.intersection(node.output) else [])
+    return working

@@ -1,0 +1,166 @@
+"""Building an engine in a process of its own, because the builder can crash, and explaining its failures."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.build import layer_list
+from pipeline.build.request import (
+    ENGINE_FILE,
+    MESSAGES_FILE,
+    REPLY_FILE,
+    REQUEST_FILE,
+    TIMING_FILE,
+    Failure,
+    Reply,
+    Request,
+)
+from pipeline.build.runtime import ERROR_SEVERITIES, readable
+from pipeline.core.engine import BACKEND_TITLES, BuildResult
+from pipeline.core.errors import InputError, MachineError, one_line
+from pipeline.core.files import write_atomic
+from pipeline.core.model import Model
+
+WEIGHTS_MEMORY = re.compile(r"Total Weights Memory: (\d+)")
+NODE_IN_HAND = re.compile(r"(?:Parsing node|Registering layer): (.+?) (?:\[\w+\]|for ONNX node)")
+CONTRADICTED_PROFILE = re.compile(r"not self-consistent|reshape (would change|changes) volume", re.IGNORECASE)
+MISSING_FROM_RTX = re.compile(r"has no runners that implement it|plugin creator version \d+ was not found")
+# The first that matches the builder's message is given.
+REMEDIES = {
+    r"Plugin not found|could not find plugin": "Load its plugin with --plugin, or export the model without it",
+    MISSING_FROM_RTX.pattern: "TensorRT-RTX lacks that operator: use --backend tensorrt, or export without it",
+    r"within workspace limit|insufficient workspace": "Raise --workspace, or leave it out",
+    r"out of memory|OutOfMemory|bad_alloc|SIGKILL": "Free some memory, or lower --workspace or --max-batch",
+    r"HW-specific datatypes|FP8": "FP8 needs compute capability 8.9 and TensorRT 10: build for such a GPU, or use INT8",
+    r"CUDA init|driver|no CUDA-capable": "Install a driver that suits this TensorRT, or use --backend tensorrt-rtx",
+    r"not find any implementation": "This GPU has no kernel for it: keep that node in float with --fp32",
+    r"zero point|scale|must have type": "`trt-pipeline lint` explains this, and `lint --fix` may repair it",
+    CONTRADICTED_PROFILE.pattern: "Give shapes that the model can take, or export it with truly dynamic axes",
+    r"": "Run `trt-pipeline lint` on the model, and check that this TensorRT supports its operators and opset",
+}
+Message = tuple[str, str]  # severity and text
+
+
+class MissingOperator(MachineError):
+    """TensorRT-RTX lacks an operator that classic TensorRT has."""
+
+
+class ContradictedProfile(InputError):
+    """The graph cannot take the profile's shapes, as when it reshapes to a fixed batch."""
+
+
+@dataclass(frozen=True)
+class Built:
+    result: BuildResult
+    log: str
+
+
+def build(request: Request, model: Model, engine: Path, timing_cache: Path | None = None) -> Built:
+    """`model` is the one in the request's file. The engine file appears whole, or not at all."""
+    with tempfile.TemporaryDirectory(prefix=".builder-", dir=engine.parent) as scratch:
+        folder = Path(scratch).absolute()
+        (folder / REQUEST_FILE).write_text(request.model_dump_json(), "utf-8")
+        if timing_cache:
+            (folder / TIMING_FILE).write_bytes(_read_timing_cache(timing_cache))
+        crash = run_worker(folder)
+        messages = _read_messages(folder / MESSAGES_FILE)
+        reply = _crashed(crash, messages) if crash else Reply.model_validate_json((folder / REPLY_FILE).read_bytes())
+        _raise_failure(request, model, reply, messages)
+        if timing_cache:
+            write_atomic(timing_cache, (folder / TIMING_FILE).read_bytes())
+        (folder / ENGINE_FILE).replace(engine)
+    shown = (f"{severity}: {text}\n" for severity, text in messages if severity != "VERBOSE" or text[:7] == "Layers:")
+    return Built(_result(request, reply, messages, engine), "".join(shown) + (reply.inspector_json or ""))
+
+
+def run_worker(folder: Path) -> str | None:
+    """Returns how the process died, if it did."""
+    # The child finds the packages that this process does, and nothing in the working directory shadows them.
+    paths = os.pathsep.join(str(Path(path).absolute()) for path in (*sys.path, Path(__file__).parents[2]) if path)
+    start = "import sys; sys.path = [*filter(None, sys.path)]; from pipeline.build.worker import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", start, str(folder)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        env={**os.environ, "PYTHONPATH": paths},
+    )
+    if done.returncode == 0 and (folder / REPLY_FILE).exists():
+        return None
+    names = {-member.value: member.name for member in signal.Signals}
+    last_words = one_line(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    return names.get(done.returncode, f"exit status {done.returncode}") + (f", {last_words}" if last_words else "")
+
+
+def _read_timing_cache(path: Path) -> bytes:
+    try:
+        return path.read_bytes() if path.exists() else b""
+    except OSError as error:
+        raise InputError(f"Cannot read the timing cache {path}: {error.strerror}. Name a file.") from error
+
+
+def _read_messages(path: Path) -> list[Message]:
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []  # a crash may cut the last one short
+    return [(severity, text) for severity, text in map(json.loads, lines)]
+
+
+def _crashed(how: str, messages: list[Message]) -> Reply:
+    errors = [text for severity, text in messages if severity in ERROR_SEVERITIES]
+    last = (errors or [text for _, text in messages])[-1:]
+    said = f"; its last message was: {readable(last[0])}" if last else ""
+    in_hand = [found[1] for _, text in messages[-3:] if (found := NODE_IN_HAND.search(text))]
+    return Reply(failures=[Failure(message=f"the builder crashed ({how}){said}", node="".join(in_hand[-1:]))])
+
+
+def _raise_failure(request: Request, model: Model, reply: Reply, messages: list[Message]) -> None:
+    if reply.refusal:
+        status, message = reply.refusal
+        raise (InputError if status == InputError.exit_status else MachineError)(message)
+    # TensorRT only warns of these, and builds an engine that fails at those shapes.
+    contradictions = [text for level, text in messages if level != "VERBOSE" and CONTRADICTED_PROFILE.search(text)]
+    if contradictions and request.profiles:
+        raise ContradictedProfile(_explain(request, model, reply, Failure(message=readable(contradictions[0]))))
+    if reply.failures:
+        telling = [failure for failure in reply.failures if not _only_rtx_lacks(request, failure)]
+        raise (MachineError if telling else MissingOperator)(
+            _explain(request, model, reply, (telling or reply.failures)[0])
+        )
+
+
+def _only_rtx_lacks(request: Request, failure: Failure) -> bool:
+    stock_plugin = failure.operator.endswith("_TRT") and "Plugin not found" in failure.message
+    return request.backend == "tensorrt-rtx" and (stock_plugin or MISSING_FROM_RTX.search(failure.message) is not None)
+
+
+def _explain(request: Request, model: Model, reply: Reply, failure: Failure) -> str:
+    by_index = model.nodes[failure.index].name if 0 <= failure.index < len(model.nodes) else ""
+    mentioned = (
+        name for name in model.node if re.search(rf"(?<![^\s(\[]){re.escape(name)}(?:_\d+)?(?![\w/])", failure.message)
+    )
+    node = failure.node or by_index or max(mentioned, key=len, default="")
+    operator = failure.operator or (model.node[node].op_type if node in model.node else "")
+    where = f" at node {node!r}" + (f" ({operator})" if operator else "") if node else ""
+    remedy = next(text for sign, text in REMEDIES.items() if re.search(sign, failure.message, re.IGNORECASE))
+    builder = f"{BACKEND_TITLES[request.backend]} {reply.version}".strip()
+    return f"{builder} cannot build {model.label}{where}: {failure.message.rstrip('.')}. {remedy}."
+
+
+def _result(request: Request, reply: Reply, messages: list[Message], engine: Path) -> BuildResult:
+    texts = [text for _, text in messages]
+    sizes = [int(found[1]) for text in texts if (found := WEIGHTS_MEMORY.match(text))]
+    return BuildResult(
+        backend=request.backend,
+        version=reply.version,
+        engine=engine.name,
+        profiles=request.profiles,
+        compute_capabilities=request.compute_capabilities,
+        dla=request.dla is not None,
+        layers=layer_list.from_inspector(reply.inspector_json) if reply.inspector_json else layer_list.from_log(texts),
+        weights_bytes=sizes[-1] if sizes else None,
+        warnings=list(dict.fromkeys(readable(text) for severity, text in messages if severity == "WARNING")),
+    )

@@ -1,0 +1,88 @@
+"""Engine files, bare or behind the metadata header that Ultralytics' `YOLO("model.engine")` expects.
+
+The header is a length of four little-endian bytes, then that many bytes of JSON.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.engine import Backend
+from pipeline.core.errors import InputError
+from pipeline.core.model import Model
+
+LENGTH_BYTES = 4
+MAGIC_END = b"trt"  # an engine starts with one letter and these
+RTX_MAGIC = b"vtrt"
+VERSION_OFFSET = 24  # of the major version; RTX counts from 1, and classic TensorRT from 8 here
+ULTRALYTICS_INPUT = "images"
+# Ultralytics writes every ONNX metadata entry as Python text; these it means as text.
+TEXT_KEYS = ("description", "author", "date", "version", "license", "docs", "task", "head")
+
+
+@dataclass(frozen=True)
+class EngineFile:
+    path: Path
+    engine: bytes
+    metadata: dict[str, Any]  # empty for a bare engine
+
+    @property
+    def backend(self) -> Backend:
+        rtx = self.engine.startswith(RTX_MAGIC) and self.engine[VERSION_OFFSET : VERSION_OFFSET + 1] < bytes([8])
+        return "tensorrt-rtx" if rtx else "tensorrt"
+
+
+def is_engine(path: Path) -> bool:
+    """By its content, or else by its name: a damaged engine is then reported as one."""
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(LENGTH_BYTES + 1)
+            if start[LENGTH_BYTES:] == b"{":
+                stream.seek(LENGTH_BYTES + int.from_bytes(start[:LENGTH_BYTES], "little"))
+                start = stream.read(LENGTH_BYTES)
+    except OSError:
+        start = b""
+    return start[1:LENGTH_BYTES] == MAGIC_END or path.suffix.lower() in (".engine", ".plan", ".trt")
+
+
+def read_engine(path: Path) -> EngineFile:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read the engine {path}: {error.strerror}. Check the path.") from error
+    metadata, start = _header(content)
+    if content[start + 1 : start + LENGTH_BYTES] != MAGIC_END:
+        raise InputError(f"{path} is not a TensorRT engine, or is truncated. Build or copy it again.")
+    return EngineFile(path, content[start:], metadata)
+
+
+def with_ultralytics_header(engine_path: Path, model: Model) -> bytes:
+    """The whole file, with the metadata of the model that the engine was built from."""
+    file = read_engine(engine_path)
+    if file.backend == "tensorrt-rtx":
+        raise InputError(
+            f"{engine_path} is a TensorRT-RTX engine, and Ultralytics loads only classic ones. "
+            "Build it on the GPU with --backend tensorrt."
+        )
+    if [spec.name for spec in model.inputs] != [ULTRALYTICS_INPUT] or not {"names", "stride"} <= model.metadata.keys():
+        raise InputError(
+            f"{model.label} is no Ultralytics export: that has one input named {ULTRALYTICS_INPUT!r}, and `names` and "
+            "`stride` in its metadata. Use the engine as it is, or export the model with Ultralytics."
+        )
+    metadata = {key: text if key in TEXT_KEYS else model.metadata_value(key) for key, text in model.metadata.items()}
+    shape = model.inputs[0].static_shape
+    fixed = {"batch": shape[0], "imgsz": list(shape[2:])} if shape else {}
+    header = json.dumps({**fixed, **metadata}, default=str).encode()
+    return len(header).to_bytes(LENGTH_BYTES, "little") + header + file.engine
+
+
+def _header(content: bytes) -> tuple[dict[str, Any], int]:
+    """The metadata, and where the engine starts."""
+    end = LENGTH_BYTES + int.from_bytes(content[:LENGTH_BYTES], "little")
+    if content[LENGTH_BYTES : LENGTH_BYTES + 1] != b"{" or end > len(content):
+        return {}, 0
+    try:
+        return json.loads(content[LENGTH_BYTES:end]), end
+    except (ValueError, RecursionError):
+        return {}, 0

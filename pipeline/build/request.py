@@ -1,0 +1,47 @@
+"""What passes between the pipeline and the builder's process, as files in one scratch folder."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from pipeline.core.engine import Backend, Profile
+
+REQUEST_FILE = "request.json"
+REPLY_FILE = "reply.json"
+MESSAGES_FILE = "messages.jsonl"  # written as they come, so that they outlive a crash
+ENGINE_FILE = "engine"
+TIMING_FILE = "timing.cache"
+
+
+class Dla(BaseModel):
+    core: int
+    calibration_cache: str
+
+
+class Request(BaseModel):
+    backend: Backend
+    model: Path
+    profiles: list[Profile] = Field(default_factory=list)
+    workspace_bytes: int | None = None
+    plugins: list[Path] = Field(default_factory=list)
+    compute_capabilities: list[str] = Field(default_factory=list)
+    tf32: bool = False
+    # Only a weakly typed network needs these; a strongly typed one takes its precision from the graph.
+    int8: bool = False
+    fp16: bool = False
+    pinned: dict[str, str] = Field(default_factory=dict)  # node name to "fp32" or "int8"
+    dla: Dla | None = None
+
+
+class Failure(BaseModel):
+    message: str
+    node: str = ""
+    operator: str = ""
+    index: int = -1  # the node's position in the file, where its name is not given
+
+
+class Reply(BaseModel):
+    version: str = ""
+    failures: list[Failure] = Field(default_factory=list)
+    refusal: tuple[int, str] | None = None  # an exit status and a finished message
+    inspector_json: str | None = None

@@ -1,0 +1,108 @@
+"""Importing one of the two TensorRT runtimes, with Polygraphy bound to it and its messages captured."""
+
+import importlib
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from pipeline.build.machine import EXTRAS, MODULES, install_advice
+from pipeline.core.engine import Backend
+from pipeline.core.errors import InputError, MachineError, one_line
+
+ERROR_SEVERITIES = ("INTERNAL_ERROR", "ERROR")
+KEPT_ERRORS = 8
+# Without a GPU the builder ends many errors with this, whatever their cause.
+NO_DRIVER_TAIL = re.compile(r"[\s(]*(?:With )?cudaError 35: CUDA driver version is insufficient.*", re.DOTALL | re.I)
+SOURCE_LOCATION = re.compile(r" In \w+ at /\S+:\d+|^\[\w+\.cpp::[^\]]*\] ")
+_loaded: dict[Backend, "Runtime"] = {}
+
+
+class Runtime:
+    """`trt` is the module. TensorRT keeps one logger for the whole process, so `load_runtime` keeps one of these."""
+
+    def __init__(self, backend: Backend, trt: Any) -> None:
+        self.backend, self.trt = backend, trt
+        self.version = str(trt.__version__)
+        self.errors: deque[str] = deque(maxlen=KEPT_ERRORS)
+        self.listener: Callable[[str, str], None] | None = None
+        record = self._record
+
+        class Logger(trt.ILogger):
+            def __init__(self) -> None:
+                trt.ILogger.__init__(self)
+
+            def log(self, severity: Any, message: str) -> None:
+                record(severity.name, message)
+
+        self.logger = Logger()
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """Major, minor and patch. RTX counts from 1, so never compare across back ends."""
+        return tuple(int(part) for part in re.findall(r"\d+", self.version)[:3])
+
+    def take_errors(self) -> str:
+        """What TensorRT has complained of since the last call."""
+        said = "; ".join(dict.fromkeys(map(readable, self.errors)))
+        self.errors.clear()
+        return said or "TensorRT gave no message"
+
+    def load_plugins(self, libraries: Iterable[Path]) -> None:
+        from polygraphy.backend.trt import load_plugins
+
+        for library in libraries:
+            try:
+                load_plugins([str(library.absolute())])
+            except OSError as error:
+                raise (MachineError if library.is_file() else InputError)(
+                    f"Cannot load the plugin library {library}: {one_line(error)}. "
+                    f"Give one that was compiled for TensorRT {self.version}."
+                ) from error
+        self.trt.init_libnvinfer_plugins(self.logger, "")
+
+    def _record(self, severity: str, message: str) -> None:
+        if severity in ERROR_SEVERITIES:
+            self.errors.append(message)
+        if self.listener:
+            self.listener(severity, message)
+
+
+def load_runtime(backend: Backend) -> Runtime:
+    try:
+        trt = importlib.import_module(MODULES[backend])
+    except (ImportError, OSError) as error:
+        raise MachineError(
+            f"Cannot import {MODULES[backend]}: {one_line(error)}. {install_advice(EXTRAS[backend])}."
+        ) from error
+    if backend not in _loaded or _loaded[backend].trt is not trt:
+        _loaded[backend] = Runtime(backend, trt)
+    runtime = _loaded[backend]
+    if backend == "tensorrt" and runtime.release < (8, 6):
+        raise MachineError(f"TensorRT {runtime.version} is too old. Install 8.6 or later.")
+    _bind_polygraphy(runtime)
+    return runtime
+
+
+def readable(message: str) -> str:
+    """One of TensorRT's messages without its source locations."""
+    return one_line(SOURCE_LOCATION.sub("", NO_DRIVER_TAIL.sub("", message).strip() or message), 600)
+
+
+def _bind_polygraphy(runtime: Runtime) -> None:
+    """Polygraphy picks its runtime as its modules load, so a copy that picked another has to load afresh."""
+    if getattr(sys.modules.get("polygraphy.backend.trt.util"), "TRT_LOGGER", None) is runtime.logger:
+        return
+    if "polygraphy.mod.trt_importer" in sys.modules:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "polygraphy"]:
+            del sys.modules[name]
+    from polygraphy import config
+    from polygraphy.logger import G_LOGGER
+
+    config.USE_TENSORRT_RTX = runtime.backend == "tensorrt-rtx"
+    G_LOGGER.module_severity = G_LOGGER.CRITICAL + 1  # its failures are raised as well as printed
+    from polygraphy.backend.trt import util
+
+    util.TRT_LOGGER = runtime.logger
