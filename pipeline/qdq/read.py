@@ -43,6 +43,11 @@ class Trained:
     def activation(self, node: NodeProto, index: int) -> Quantizer | None:
         return self.edges.get((node.name, index)) or self.activations.get(node.input[index])
 
+    def thresholds(self) -> dict[str, float]:
+        """The largest magnitude that each tensor's quantizer can give."""
+        scales = {name: in_scheme(quantizer, Scheme()).scale for name, quantizer in self.activations.items()}
+        return {name: scale * Scheme().qmax for name, scale in scales.items() if isinstance(scale, float)}
+
 
 def in_scheme(quantizer: Quantizer, scheme: Scheme) -> Quantizer:
     """The same scale where the target's codes can carry it; otherwise the finest that covers the same range."""
