@@ -21,7 +21,7 @@ from pipeline.data.listing import IMAGE_SUFFIXES, exists, files_under, is_stray,
 from pipeline.data.yolo_labels import KeypointShape, YoloObjects, label_file, read_labels
 
 SPLIT_KEYS = {"calib": ("train",), "val": ("val", "valid", "validation")}
-NOTHING = ("", "~", "null", "Null", "NULL", "None", [])
+NOTHING: tuple[object, ...] = ("", "~", "null", "Null", "NULL", "None", [])
 
 
 def images_of_yaml(path: Path, model: Model, recipe: Recipe, split: str, labels: bool) -> ImageSet:
