@@ -66,7 +66,7 @@ class Origin:
     node: NodeProto
     scope: "Scope"
     parameters: Parameters
-    axis: int | None  # of per-channel scales, in the tensor's own layout; None if per tensor or lost on the way
+    axis: int | None  # of per-channel scales, in the tensor's own layout; None if per tensor, wrong or lost
     direct: bool
 
     def pair_parameters(self) -> list[Parameters]:
@@ -179,6 +179,8 @@ class Scope:
         home = self.home(node.output[0])
         found, shape = home.parameters(node), home.spec(node.input[0]).shape
         axis = found.axis % len(shape) if found.per_channel and shape else None
+        if axis is not None and shape and isinstance(shape[axis], int) and shape[axis] != found.scales.size:
+            axis = None
         for move in reversed(moves):
             if axis is not None and shape and move.op_type == "Transpose":
                 axis = list(attribute(move, "perm", range(len(shape) - 1, -1, -1))).index(axis)

@@ -4,9 +4,16 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
+from pipeline.core.runner import OnnxRunner
 from tests.graphs import MAP, Net, value
 
 FP8 = ml_dtypes.float8_e4m3fn
+
+
+def relative_difference(first, second, feed):
+    results = [OnnxRunner(model).infer(feed) for model in (first, second)]
+    wanted, got = (np.concatenate([array.ravel() for array in arrays.values()]).astype(float) for arrays in results)
+    return np.linalg.norm(wanted - got) / np.linalg.norm(wanted)
 
 
 def pair(net, x, scale=0.03, zero=0, codes=np.int8, scale_type=np.float32, **axis):
@@ -249,3 +256,85 @@ def behind(op, *constants, **attributes):
 
 
 GOOD |= {"detector": detector, "Concat after DQ": joined_inputs}
+
+
+def beside_conv(op, *constants, **attributes):
+    """A good Conv, and an operator of its own on the input."""
+    net = one_conv()
+    flat = net.op("Reshape", net.op("Concat", *["x"] * 5, axis=1), net.ints([-1]))
+    results = net.op(op, flat, *map(net.ints, constants), **attributes)
+    return net.output(
+        results[0] if isinstance(results, list) else results, None, np.int64 if op == "NonZero" else np.float32
+    )
+
+
+def unsigned_weight(zero):
+    net = Net()
+    codes = net.const(np.rint(net.kernel() / 0.004).clip(-100, 100) + zero, np.uint8)
+    kernel = net.op("DequantizeLinear", codes, net.const(0.004), net.const(zero, np.uint8))
+    return net.output(conv(net, pair(net, net.input()), kernel))
+
+
+def axis_left_out():
+    def make(net):
+        values = net.kernel(cout=32)
+        return pair(net, net.const(values), scales_along(values, 0))
+
+    return with_kernel(make)
+
+
+# Each with the rule that it breaks, and what TensorRT-RTX makes of it; None where that cannot be asked safely.
+BAD = {
+    "zero point 3": (lambda: one_conv(zero=3), "zero-point", "refused"),
+    "uint8 128": (lambda: one_conv(zero=128, codes=np.uint8), "zero-point", "refused"),
+    "uint8 0": (lambda: one_conv(codes=np.uint8), "zero-point", "int8"),
+    "uint8 weight 128": (lambda: unsigned_weight(128), "zero-point", "refused"),
+    "uint8 weight 110": (lambda: unsigned_weight(110), "zero-point", "refused"),
+    "deleted Relu": (deleted_relu, "zero-point", "refused"),
+    "no zero point": (lambda: one_conv(zero=None), "missing-zero-point", "int8"),
+    "scale 0": (lambda: one_conv(scale=0), "scale-value", "refused"),
+    "negative scale": (lambda: one_conv(scale=-0.1), "scale-value", "refused"),
+    "scale NaN": (lambda: one_conv(scale=np.nan), "scale-value", "refused"),
+    "scale inf": (lambda: one_conv(scale=np.inf), "scale-value", "int8"),
+    "subnormal scale": (lambda: one_conv(scale=1e-42), "scale-value", "int8"),
+    "axis left out": (axis_left_out, "scale-count", "refused"),
+    "differing scales": (differing_scales, "scale-mismatch", "int8"),
+    "integer bias": (integer_bias, "integer-bias", "refused"),
+    "quantized shape": (quantized_shape, "integer-input", "refused"),
+    "int16": (lambda: one_conv(21, codes=np.int16), "quantized-type", "refused"),
+    "fp8 with int8": (lambda: typed(np.float32, FP8, kernel_codes=np.int8), "quantized-type", "refused"),
+    "half kernel": (lambda: typed(np.float32, kernel_type=np.float16), "type-mismatch", "refused"),
+    "half plus float": (half_plus_float, "type-mismatch", "refused"),
+    "operator format": (operator_format, "operator-format", "refused"),
+    "scale as input": (scale_as_input, "scale-not-constant", None),
+    "per channel at opset 11": (lambda: one_conv(11), "opset", "int8"),
+    "scale of shape [1]": (lambda: one_conv(scale=[0.03]), "scale-shape", "fp32"),
+    "per-channel activation": (lambda: one_conv(scale=[0.03] * 16, axis=1), "per-channel-activation", "fp32"),
+    "conv weight on axis 1": (lambda: with_kernel(lambda net: weight(net, axis=1)), "weight-axis", "fp32"),
+    "stored weight on axis 1": (lambda: with_kernel(lambda net: stored_weight(net, axis=1)), "weight-axis", "fp32"),
+    "matmul reduction axis": (lambda: linear(axis=0), "weight-axis", "fp32"),
+    "gemm reduction axis": (lambda: linear("Gemm", axis=1, transB=1), "weight-axis", "fp32"),
+    "transposed reduction axis": (lambda: linear(axis=1, transpose=True), "weight-axis", "fp32"),
+    "weight only": (weight_only, "half-quantized", "fp32"),
+    "activation only": (lambda: with_kernel(lambda net: net.const(net.kernel())), "half-quantized", "fp32"),
+    "Relu after DQ": (lambda: behind("Relu"), "half-quantized", "fp32"),
+    "Resize after DQ": (lambda: behind("Resize", "", [1, 1, 2, 2]), "half-quantized", "fp32"),
+    "outside If": (lambda: branching(inside=False), "across-subgraph", "fp32"),
+    "zero point inside If": (lambda: branching(zero=3), "zero-point", "refused"),
+    "island": (island, "fp32-island", "fp16"),
+    "quantized boxes": (lambda: detector("logits", "boxes", stored_strides=True), "decode-tail", "int8"),
+    "quantized scores": (lambda: detector("scores"), "decode-tail", "int8"),
+    "boxes joined with scores": (lambda: detector("output"), "mixed-concat", "int8"),
+}
+DOUBTFUL = {
+    "ConvTranspose": (deconv, "conv-transpose", "fp32"),
+    "stored weight without zero point": (
+        lambda: with_kernel(lambda net: stored_weight(net, zero=False)),
+        "missing-zero-point",
+        "int8",
+    ),
+    "quantized logits": (lambda: detector("logits"), "decode-tail", "int8"),
+    "NonZero": (lambda: beside_conv("NonZero"), "rtx-operator", "refused"),
+    "large TopK": (lambda: beside_conv("TopK", [5000], outputs=2), "topk-limit", "refused"),
+    "unknown operator": (lambda: beside_conv("Mystery", domain="custom"), "plugin", "refused"),
+}

@@ -9,6 +9,7 @@ from pipeline.qdq.read import in_scheme, read_plan, strip_qdq
 from pipeline.qdq.scope import is_qdq
 from tests.graphs import Net, small_cnn
 from tests.qdq import foreign
+from tests.qdq.foreign import relative_difference
 
 UNSIGNED = Scheme(dtype="uint8", qmin=0, qmax=255, symmetric=False)
 STRIPPABLE = {
@@ -18,12 +19,6 @@ STRIPPABLE = {
     "scale of shape [1]": lambda: foreign.one_conv(scale=[0.03]),
     "detector with Q/DQ": lambda: foreign.detector("logits", "scores"),
 }
-
-
-def relative_difference(first, second, feed):
-    results = [OnnxRunner(model).infer(feed) for model in (first, second)]
-    wanted, got = (np.concatenate([array.ravel() for array in arrays.values()]).astype(float) for arrays in results)
-    return np.linalg.norm(wanted - got) / np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize("name", STRIPPABLE)

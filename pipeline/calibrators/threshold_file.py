@@ -1,0 +1,57 @@
+"""Thresholds as versioned JSON, keyed by tensor."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, ValidationError
+
+from pipeline.calibrators.cache import parse_cache, scale_of
+from pipeline.core.errors import InputError, one_line
+from pipeline.core.files import read_text
+from pipeline.core.model import Model
+from pipeline.core.plan import Record
+
+METADATA_KEY = "trt-pipeline.thresholds"
+VERSION = 1
+
+
+class TensorThreshold(Record):
+    """`node`, `op` and `output` name the producer and its port; a graph input has none."""
+
+    threshold: float = Field(ge=0)  # the largest magnitude that is kept
+    scale: float = Field(gt=0)  # the step of symmetric INT8
+    node: str | None = None
+    op: str | None = None
+    output: int | None = None
+
+
+class ThresholdFile(Record):
+    format: Literal["trt-pipeline-thresholds"] = "trt-pipeline-thresholds"
+    version: Literal[1] = 1
+    tensors: dict[str, TensorThreshold]
+
+
+def thresholds_json(model: Model, thresholds: Mapping[str, float]) -> str:
+    tensors = {}
+    for name, threshold in thresholds.items():
+        entry = tensors[name] = TensorThreshold(threshold=threshold, scale=scale_of(threshold))
+        if node := model.producer.get(name):
+            entry.node, entry.op, entry.output = node.name, node.op_type, list(node.output).index(name)
+    return ThresholdFile(tensors=tensors).model_dump_json(indent=1, exclude_none=True) + "\n"
+
+
+def read_thresholds(path: Path) -> dict[str, float]:
+    """From that JSON or from a calibration cache. A tensor that is always zero has no entry."""
+    text = read_text(path)
+    if not text.lstrip().startswith("{"):
+        return parse_cache(text, str(path))
+    try:
+        values = json.loads(text)
+        if isinstance(version := values.get("version"), int) and version > VERSION:
+            raise InputError(f"{path} is a version {version} threshold file. Upgrade trt-pipeline to read it.")
+        tensors = ThresholdFile.model_validate(values).tensors
+    except (json.JSONDecodeError, RecursionError, ValidationError) as error:
+        raise InputError(f"{path} is no threshold file: {one_line(error, 160)}. Export it again.") from error
+    return {name: entry.threshold for name, entry in tensors.items() if entry.threshold}
