@@ -7,6 +7,7 @@ from pathlib import Path
 from pipeline.build import builder
 from pipeline.build.choice import compute_capabilities
 from pipeline.build.request import Dla, Request
+from pipeline.calibrators.cache import cache_text
 from pipeline.core.engine import Backend, Profile
 from pipeline.core.model import Model
 from pipeline.core.model_file import save_model
@@ -58,8 +59,6 @@ class Job:
 
     def _move_to_dla(self, request: Request) -> Model:
         """DLA reads no Q/DQ: it takes the float graph, which is returned, and a calibration cache."""
-        from pipeline.calibrators.cache import cache_text
-
         model, trained = strip_qdq(self.model)
         request.dla = Dla(core=self.recipe.dla_core, calibration_cache=cache_text(trained.thresholds()))
         layers = {name: node for name, node in self.plan.nodes.items() if node.op in WEIGHTED_OPS}

@@ -12,10 +12,10 @@ class ErrorSplit(Record):
     """One part of one output (boxes, scores...), as signal-to-noise ratios in dB. Higher is closer."""
 
     part: str
-    float_to_simulation: float | None  # what quantization costs; None where simulation cannot compute the part
-    simulation_to_engine: float | None  # what the engine adds
-    float_to_engine: float | None
-    worst_row: int | None = None  # the position in the batch at which the engine is furthest from simulation
+    float_to_simulation: float | None = None  # what quantization costs; None where simulation cannot compute the part
+    simulation_to_engine: float | None = None  # what the engine adds
+    float_to_engine: float | None = None
+    worst_row: int | None = None  # counted from 0: where in the batch an engine at fault is furthest off
     blame: Literal["engine", "quantization"] | None = None
     note: str = ""
 
@@ -29,7 +29,7 @@ class ShapeCheck(Record):
 
 
 class Latency(Record):
-    """Of whole inferences as the runner sees them, copies included."""
+    """From launch to completion at the opt shape, with the inputs on the GPU already."""
 
     median_ms: float
     p99_ms: float

@@ -1,0 +1,188 @@
+"""What every way of executing an engine shares: loading it, choosing a profile, and one inference at a time."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pipeline.build import machine
+from pipeline.build.engine_file import read_engine
+from pipeline.build.profiles import describe, holds
+from pipeline.build.runtime import load_runtime
+from pipeline.core.engine import BACKEND_TITLES, Profile, Shape, ShapeRange
+from pipeline.core.errors import InputError, MachineError, PipelineError, one_line
+from pipeline.core.samples import Arrays
+
+Self = TypeVar("Self", bound="EngineRunner")
+
+
+class EngineRunner(ABC):
+    """A `core.runner.Runner` and a context manager. Reads engines with or without Ultralytics' header."""
+
+    name: str
+
+    def __init__(self, path: Path | str, plugins: Sequence[Path] = (), dla_core: int = 0) -> None:
+        file = read_engine(Path(path))
+        if isinstance(gpu := machine.find_gpu(), str):
+            raise MachineError(f"Cannot run {path}: {gpu}. Run it on a machine with an NVIDIA GPU.")
+        self.path, self.backend, self.metadata = file.path, file.backend, file.metadata
+        self.runtime = load_runtime(file.backend)
+        self.label = f"{BACKEND_TITLES[file.backend]} {self.runtime.version} on {gpu.name}, through {self.name}"
+        self._lock, self._profile = threading.Lock(), 0
+        self.engine: Any = None
+        self.runtime.errors.clear()
+        self.runtime.load_plugins(plugins)
+        with self._explained("load"):
+            self._load(file.engine, dla_core)
+            try:
+                self._open()
+            except BaseException:
+                self.close()
+                raise
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def infer(self, feed: Arrays, profile: int | None = None) -> Arrays:
+        """A batch that no profile holds is run in parts, or filled up with repeats, if its size is the only reason."""
+        feed = self._typed(feed)
+        if profile is None:
+            profile = self._profile_for({name: array.shape for name, array in feed.items()})
+        if profile is None:
+            return self._infer_in_parts(feed)
+        with self._lock, self._explained("run"):
+            if profile != self._profile:
+                self._set_profile(profile)
+                self._profile = profile
+            return self._execute(feed)
+
+    def replay(self) -> None:
+        """Runs the last inference again on the inputs that are on the GPU, and waits for it. For timing."""
+        with self._lock, self._explained("run"):
+            self._replay()
+
+    def close(self) -> None:
+        with self._lock:
+            if self.engine is not None:
+                try:
+                    self._close()
+                finally:
+                    self.engine = None  # before the TensorRT runtime that loaded it
+                    self._loader = None
+
+    @abstractmethod
+    def _open(self) -> None: ...
+
+    @abstractmethod
+    def _set_profile(self, index: int) -> None: ...
+
+    @abstractmethod
+    def _execute(self, feed: Arrays) -> Arrays: ...
+
+    @abstractmethod
+    def _replay(self) -> None: ...
+
+    @abstractmethod
+    def _close(self) -> None:
+        """Must also cope with an `_open` that failed halfway."""
+
+    def _check(self, succeeded: object, call: str) -> None:
+        """TensorRT reports failure by its return value."""
+        if not succeeded:
+            raise RuntimeError(f"{call} failed")
+
+    def _load(self, serialized: bytes, dla_core: int) -> None:
+        trt = self.runtime.trt
+        self._loader: Any = trt.Runtime(self.runtime.logger)
+        if dla_core:
+            self._loader.DLA_core = dla_core
+        self.engine = engine = self._loader.deserialize_cuda_engine(serialized)
+        if engine is None:
+            raise MachineError(
+                f"{BACKEND_TITLES[self.backend]} {self.runtime.version} cannot load {self.path}: "
+                f"{self.runtime.take_errors()}. An engine runs only on the TensorRT version and the kind of GPU "
+                "that it was built for, with its plugins: build it again here, or add --plugin."
+            )
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self.dtypes = {name: np.dtype(trt.nptype(engine.get_tensor_dtype(name))) for name in names}
+        self.input_names = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        self.output_names = [name for name in names if name not in self.input_names]
+        self.profiles = [self._read_profile(index) for index in range(engine.num_optimization_profiles)]
+
+    def _read_profile(self, index: int) -> Profile:
+        """Of every input, the fixed ones too."""
+        profile = {}
+        for name in self.input_names:
+            shape = tuple(self.engine.get_tensor_shape(name))
+            points = self.engine.get_tensor_profile_shape(name, index) if -1 in shape else [shape] * 3
+            least, usual, largest = map(tuple, points)
+            profile[name] = ShapeRange(min=least, opt=usual, max=largest)
+        return profile
+
+    def _typed(self, feed: Arrays) -> Arrays:
+        """TensorRT 8.6 takes int64 inputs as int32."""
+        if missing := [name for name in self.input_names if name not in feed]:
+            raise InputError(
+                f"{self.path} needs input {missing[0]!r}, but got {list(feed)}. Check that it is this model's."
+            )
+        try:
+            return {
+                name: np.asarray(feed[name]).astype(self.dtypes[name], "C", "same_kind", copy=False)
+                for name in self.input_names
+            }
+        except TypeError as error:
+            raise InputError(f"An input of {self.path} has the wrong type: {one_line(error)}. Convert it.") from error
+
+    def _profile_for(self, shapes: dict[str, Shape]) -> int | None:
+        """One that was tuned for these very shapes, else the first that holds them."""
+        fitting = [index for index, profile in enumerate(self.profiles) if holds(profile, shapes)]
+        tuned = [
+            index for index in fitting if all(held.opt == shapes[name] for name, held in self.profiles[index].items())
+        ]
+        return next(iter(tuned or fitting), None)
+
+    def _infer_in_parts(self, feed: Arrays) -> Arrays:
+        shapes = {name: array.shape for name, array in feed.items()}
+        if size := self._nearest_batch(shapes):
+            count = len(feed[self.input_names[0]])
+            rows = (np.arange(start, start + size) % count for start in range(0, count, size))
+            parts = [self.infer({name: array[chosen] for name, array in feed.items()}) for chosen in rows]
+            if all(array.shape[:1] == (size,) for part in parts for array in part.values()):
+                return {name: np.concatenate([part[name] for part in parts])[:count] for name in self.output_names}
+        raise InputError(
+            f"{self.path} takes {'; or '.join(map(describe, self.profiles))}, but got {shapes}. "
+            "Build it with --min-shapes and --max-shapes that hold the data."
+        )
+
+    def _nearest_batch(self, shapes: dict[str, Shape]) -> int | None:
+        """The batch size closest to that of the shapes at which a profile holds them."""
+        first = shapes[self.input_names[0]][:1]
+        if not any(first) or any(shape[:1] != first for shape in shapes.values()):
+            return None
+        ends = {end for profile in self.profiles for held in profile.values() for end in (*held.min[:1], *held.max[:1])}
+        for size in sorted(ends, key=lambda size: abs(size - first[0])):
+            if self._profile_for({name: (size, *shape[1:]) for name, shape in shapes.items()}) is not None:
+                return size
+        return None
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        if verb == "run" and self.engine is None:
+            raise InputError(f"The runner of {self.path} is closed. Open it again.")
+        try:
+            yield
+        except PipelineError:
+            raise
+        except Exception as error:  # TensorRT, Polygraphy and pycuda share no base class
+            said = f" ({self.runtime.take_errors()})" if self.runtime.errors else ""
+            raise MachineError(
+                f"Cannot {verb} {self.path} through {self.name}: {one_line(error)}{said}. "
+                "Check that the GPU has memory free; `trt-pipeline doctor` tests the installation."
+            ) from error
