@@ -9,6 +9,7 @@ STATS = "stats.npz"
 ENGINES = ("model.engine", "model.rtx.engine")
 REJECTED_SUFFIX = ".rejected"
 REPORT = "report.json"
+HTML, SUMMARY, JUNIT = "report.html", "summary.md", "junit.xml"
 MANIFEST = "manifest.json"
 
 WORK = ".trt-pipeline"
@@ -31,7 +32,7 @@ STEPS = {
     **dict.fromkeys((f"{FLOAT_MODEL}.data", FLOAT_MODEL, STATS), Step.SOURCE),
     **dict.fromkeys(("plan.npz", PLAN, f"{MODEL}.data", MODEL), Step.MODEL),
     **dict.fromkeys(("build.log", "build.json", *(name + REJECTED_SUFFIX for name in ENGINES), *ENGINES), Step.ENGINE),
-    **dict.fromkeys(("report.html", "summary.md", "junit.xml", REPORT, MANIFEST), Step.VERDICT),
+    **dict.fromkeys((HTML, SUMMARY, JUNIT, REPORT, MANIFEST), Step.VERDICT),
 }
 
 

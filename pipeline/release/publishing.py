@@ -47,12 +47,13 @@ class Publication:
     def contents(self) -> dict[str, str]:
         """The hash of every file of the new release."""
         start = max(map(self._step, self.sources), default=-1)
-        first_change = min(map(self._step, self.changed), default=Step.EXPORT)
-        rejected = {name.removesuffix(REJECTED_SUFFIX) for name in self.staged if name.endswith(REJECTED_SUFFIX)}
+        renamed = {name for name, digest in self.standing.items() if self.staged.get(_other_name(name)) == digest}
+        new = (name for name in self.changed if _other_name(name) not in renamed)
+        first_change = min(map(self._step, new), default=Step.EXPORT)
         kept = {
             name: digest
             for name, digest in self.standing.items()
-            if name not in rejected and (name in self.sources or self._step(name) < min(start + 1, first_change))
+            if name not in renamed and (name in self.sources or self._step(name) < min(start + 1, first_change))
         }
         return {**kept, **self.staged}
 
@@ -61,7 +62,7 @@ class Publication:
             raise InputError(f"{self.out / blocked[0]} is a folder, where a file must go. Move it, or change --out.")
         # The same files again leave the folder as it is, unless a verdict came with them: that speaks for all of it.
         replaces = MANIFEST in self.staged or (self.changed and not self._exports)
-        after = self.contents() if replaces else {**self.standing, **self.staged}
+        after = self._with_exports(self.contents()) if replaces else {**self.standing, **self.staged}
         leaving = [name for name in self.standing if name not in after or name in self.changed]
         for name in self.changed:
             flush(self.staging / name)
@@ -75,9 +76,20 @@ class Publication:
         for name in self._in_order(self.changed):
             (self.staging / name).replace(self.out / name)
         flush(self.out)
+        if gone := [name for name in leaving if name not in after and _other_name(name) not in after]:
+            log.info("Removed from %s, as they describe an earlier model: %s", self.out, ", ".join(gone))
         self._write_ledger({name: ours[name] for name in ours if name not in leaving}, self.staged)
         if MANIFEST in self.staged and _passed(self.out) and self._last_good_is_only_ours():
             self._discard_last_good()
+
+    def _with_exports(self, release: dict[str, str]) -> dict[str, str]:
+        """Exports outlive a new verdict that passes the same model and engine."""
+        made = [name for name in (*self.standing, *release) if self._step(name) < Step.VERDICT]
+        if read_record(self.staging / MANIFEST).get("verdict") != "pass" or any(
+            self.standing.get(name) != release.get(name) for name in made
+        ):
+            return release
+        return {**{name: held for name, held in self.standing.items() if self._step(name) == Step.EXPORT}, **release}
 
     def _digests(self, folder: Path, names: Iterable[str]) -> dict[str, str]:
         return {name: digest for name in sorted(names) if (digest := self._hash(folder / name))}
@@ -100,7 +112,10 @@ class Publication:
         sizes = {(self.out / name).stat().st_size for name in self.standing}
         read = {self._hash(path) for path in self._inputs if path.is_file() and path.stat().st_size in sizes}
         found = [name for name, digest in self.standing.items() if digest in read]
-        return {held for name in found for held in with_companions(name) if held in self.standing}
+        return self._with_companions(found)
+
+    def _with_companions(self, names: Iterable[str]) -> set[str]:
+        return {held for name in names for held in with_companions(name) if held in self.standing}
 
     def _is_ours(self, name: str) -> bool:
         """Whether the file stands as it was published. A copied folder has only its manifest to tell."""
@@ -116,7 +131,7 @@ class Publication:
         if not lost:
             return
         aside = empty_folder(self.out / WORK / "aside")
-        for name in {held for name in lost for held in with_companions(name) if held in self.standing}:
+        for name in self._with_companions(lost):
             duplicate(self.out / name, aside / (f"{name}.replaced" if name in ENGINES else name))
         log.warning("Kept the earlier %s in %s", ", ".join(lost), self._move_to_replaced(aside))
 
@@ -171,6 +186,11 @@ class Publication:
         write_atomic(self._ledger_path, json.dumps(entries))
 
 
+def _other_name(name: str) -> str:
+    """An engine's name after rejection, and the reverse."""
+    return name.removesuffix(REJECTED_SUFFIX) if name.endswith(REJECTED_SUFFIX) else name + REJECTED_SUFFIX
+
+
 def _entries(record: dict) -> dict[str, dict]:
     return {
         name: entry
@@ -189,4 +209,8 @@ def _listed(folder: Path) -> dict[str, str]:
 
 
 def _passed(folder: Path) -> bool:
-    return bool(_listed(folder)) and read_record(folder / MANIFEST).get("verdict") == "pass"
+    """Reports about a file that is elsewhere are no release, and never take the place of one."""
+    return (
+        not _listed(folder).keys().isdisjoint((MODEL, *ENGINES))
+        and read_record(folder / MANIFEST).get("verdict") == "pass"
+    )

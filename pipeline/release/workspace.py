@@ -108,6 +108,12 @@ class Workspace:
             elif standing := self.find(name):
                 duplicate(standing, self.path(name + REJECTED_SUFFIX))
 
+    def accept_engines(self) -> None:
+        """Gives its name back to a rejected engine that has now passed."""
+        for name in ENGINES:
+            if (rejected := self.find(name + REJECTED_SUFFIX)) and not self.find(name):
+                duplicate(rejected, self.path(name))
+
     def contents(self) -> dict[str, str]:
         """The hash of each file that the release will hold if it is published now."""
         return Publication(self.out, self._staging, self._inputs, self.hash).contents()

@@ -1,0 +1,114 @@
+"""manifest.json binds a verdict to the files, data, recipe and libraries that it is about."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from pipeline.core.errors import InputError, one_line
+from pipeline.core.files import hash_file, hash_values, write_atomic
+from pipeline.core.plan import Record
+from pipeline.core.recipe import Evidence
+from pipeline.release.layout import LAST_GOOD, MANIFEST, REPORT, STEPS, is_plain_name
+from pipeline.release.versions import code_digest, library_versions
+from pipeline.verify.report import DataFacts, FileFacts, Report, reaches, read_versioned
+from pipeline.verify.wording import counted, printable
+
+FORMAT, VERSION = "trt-pipeline-manifest", 1
+FROM_REPORT = ("verdict", "evidence", "float_model", "candidate", "engine", "validation", "calibration", "recipe")
+
+
+class Manifest(Record):
+    format: Literal["trt-pipeline-manifest"] = "trt-pipeline-manifest"
+    version: Literal[1] = 1
+    verdict: Literal["pass", "fail"]
+    evidence: Evidence
+    files: dict[str, str]  # name in the folder: SHA-256
+    float_model: FileFacts
+    candidate: FileFacts
+    engine: FileFacts | None
+    validation: DataFacts
+    calibration: DataFacts | None
+    recipe: dict[str, Any]
+    recipe_sha256: str
+    libraries: dict[str, str]
+    code_sha256: str
+    seal: str = ""  # a hash of all the above; it shows an edit, and is no signature
+
+    def expected_seal(self) -> str:
+        return hash_values(self.model_dump(mode="json", exclude={"seal"}))
+
+
+@dataclass(frozen=True)
+class Inspection:
+    folder: Path
+    manifest: Manifest | None
+    problems: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems
+
+    def summary(self) -> str:
+        lines = [f"{self.folder}: {'OK' if self.passed else 'NOT FIT FOR RELEASE'}", *self.problems]
+        if self.passed and (held := self.manifest):
+            lines.append(
+                f"Verdict pass, evidence {held.evidence}; {counted(len(held.files), 'file')} match the manifest."
+            )
+            judged = held.engine or held.candidate
+            if judged.sha256 not in held.files.values():
+                lines.append(
+                    f"The verdict is about {judged.name}, which is not in this folder: SHA-256 {judged.sha256}."
+                )
+        if not self.passed and (self.folder / LAST_GOOD / MANIFEST).is_file():
+            lines.append(f"The last release that passed is in {self.folder / LAST_GOOD}.")
+        return "\n  ".join(map(printable, lines))
+
+
+def write_manifest(path: Path, report: Report, files: dict[str, str]) -> None:
+    manifest = Manifest(
+        **{name: getattr(report, name) for name in FROM_REPORT},
+        files=dict(sorted(files.items())),
+        recipe_sha256=hash_values(report.recipe),
+        libraries=library_versions(),
+        code_sha256=code_digest(),
+    )
+    manifest.seal = manifest.expected_seal()
+    write_atomic(path, json.dumps(manifest.model_dump(mode="json"), indent=1) + "\n")
+
+
+def load_manifest(path: Path) -> Manifest:
+    try:
+        return Manifest.model_validate(read_versioned(path, FORMAT, VERSION))
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {one_line(error, 200)}. Restore it, or run `verify` again.") from error
+
+
+def inspect(folder: Path, evidence: Evidence = "simulated") -> Inspection:
+    """Whether the folder is, byte for byte, a release that passed with at least this evidence."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give one that `run` or `verify` wrote.")
+    if not (folder / MANIFEST).is_file():
+        return Inspection(folder, None, [f"There is no {MANIFEST}: nothing here has a verdict. Run `verify`."])
+    manifest = load_manifest(folder / MANIFEST)
+    problems = [problem for name, digest in manifest.files.items() if (problem := _differs(folder, name, digest))]
+    unlisted = [name for name in STEPS if name not in (*manifest.files, MANIFEST) and (folder / name).exists()]
+    problems += [f"{name} was put here after the verdict, which does not cover it." for name in unlisted]
+    if manifest.seal != manifest.expected_seal() or REPORT not in manifest.files:
+        problems.append(f"{MANIFEST} has been edited.")
+    if manifest.verdict != "pass":
+        problems.append("The verdict is fail: report.html says why.")
+    if not reaches(manifest.evidence, evidence):
+        problems.append(f"The evidence is {manifest.evidence}, and {evidence} is required.")
+    return Inspection(folder, manifest, problems)
+
+
+def _differs(folder: Path, name: str, digest: str) -> str | None:
+    if not is_plain_name(name) or not (folder / name).is_file():
+        return f"{name} is missing."
+    try:
+        return None if hash_file(folder / name) == digest else f"{name} has changed since the verdict."
+    except OSError as error:
+        return f"{name} cannot be read: {error.strerror}."

@@ -1,0 +1,179 @@
+"""The recipe's limits, held against one evaluation."""
+
+import math
+from collections.abc import Iterator
+
+from pipeline.core.recipe import Recipe
+from pipeline.verify.evaluation import ClassScore, Evaluation, Interval, OperatingPoint, Score
+from pipeline.verify.findings import Check, Status
+from pipeline.verify.wording import counted, decibels, figure, listed
+
+KEEP_MORE_FLOAT = "Keep the layers at fault in float with --fp32, or calibrate on data like the validation data."
+# Below this many points the float model gets nothing right, and any candidate would match it.
+USELESS_METRIC = 1.0
+ENOUGH_FOR_A_CLASS = 10
+# A class is lost when over half of it is gone, and sound quantization, which loses each object at a rate of at most
+# CHANCE_LOSS, would do that to any class in fewer than FALSE_ALARMS of all runs.
+CHANCE_LOSS, FALSE_ALARMS = 0.1, 0.01
+
+
+def accuracy_checks(evaluation: Evaluation, recipe: Recipe, labelled: bool = False) -> Iterator[Check]:
+    yield _sound_outputs(evaluation)
+    yield from _useful_reference(evaluation, labelled)
+    yield _metric(evaluation, recipe)
+    yield _enough_data(evaluation, recipe)
+    if evaluation.classes:
+        yield _worst_class(evaluation, recipe)
+    if point := evaluation.operating_point:
+        yield _rate("precision", point.precision, recipe.max_precision_drop, recipe)
+        yield _rate("recall", point.recall, recipe.max_recall_drop, recipe)
+        yield _score_drift(point, recipe)
+    if evaluation.outputs:
+        yield _output_error(evaluation, recipe)
+
+
+def checked(
+    name: str,
+    passed: bool,
+    message: str,
+    remedy: str,
+    value: float | None = None,
+    limit: float | None = None,
+    otherwise: Status = "fail",
+) -> Check:
+    status = "pass" if passed else otherwise
+    return Check(name=name, status=status, message=message, value=value, limit=limit, remedy="" if passed else remedy)
+
+
+def _sound_outputs(evaluation: Evaluation) -> Check:
+    faults = evaluation.faults
+    message = " ".join(f"{fault.rstrip('.')}." for fault in faults) or "Outputs are finite and of the right shapes."
+    remedy = "The candidate is broken, not merely imprecise: make it again."
+    return checked("outputs", not faults, message, remedy, len(faults), 0)
+
+
+def _useful_reference(evaluation: Evaluation, labelled: bool) -> Iterator[Check]:
+    metric, point = evaluation.metric, evaluation.operating_point
+    if evaluation.basis == "labels":
+        message = f"The float model scores {figure(metric.reference)} {metric.name} on this data."
+        remedy = "Matching it proves nothing. Check --preprocess, the labels and the order of the classes."
+        yield checked(
+            "reference", metric.reference >= USELESS_METRIC, message, remedy, metric.reference, USELESS_METRIC
+        )
+    elif labelled and evaluation.basis != "user":
+        message = f"The data has labels, but task {evaluation.task} cannot use them, or the float model scores 0."
+        remedy = "Check --preprocess, --task, the labels and the order of the classes."
+        # These two tasks can use any labels that open, so the float model is wrong about all of them.
+        otherwise: Status = "fail" if evaluation.task in ("detect", "classify") else "warn"
+        yield checked("reference", False, message, remedy, otherwise=otherwise)
+    elif evaluation.basis == "float" and point:
+        found = point.reference_detections
+        message = f"The float model finds {counted(found, 'object')} at confidence {point.conf:g}."
+        remedy = "Matching it proves nothing. Use data that holds its objects, check --preprocess, or use --task raw."
+        yield checked("reference", found > 0, message, remedy, found, 1)
+
+
+def _metric(evaluation: Evaluation, recipe: Recipe) -> Check:
+    metric = evaluation.metric
+    on_retention = recipe.max_drop is None
+    interval = metric.retention_interval if on_retention else metric.drop_interval
+    bound = interval if recipe.gate_on_bound else None
+    change = f"{metric.name} goes from {figure(metric.reference)} to {figure(metric.candidate)}"
+    if recipe.max_drop is None:
+        value, limit = bound.low if bound else metric.retention, recipe.min_retention
+        passed, outcome = value >= limit, f"{value:.2%} kept"
+        wanted = f"at least {limit:.2%} is required"
+    else:
+        value, limit = bound.high if bound else metric.drop, recipe.max_drop
+        passed, outcome = value <= limit, f"a drop of {figure(value)}"
+        wanted = f"at most {figure(limit)} is allowed"
+    where = " at the worse end of the 95% interval" if bound else ""
+    return checked("metric", passed, f"{change}: {outcome}{where}, and {wanted}.", KEEP_MORE_FLOAT, value, limit)
+
+
+def _enough_data(evaluation: Evaluation, recipe: Recipe) -> Check:
+    decision = evaluation.decide(recipe.min_retention, recipe.max_drop)
+    samples = counted(evaluation.samples, "sample")
+    if decision.decided:
+        message, remedy = f"With {samples}, the 95% interval lies on one side of the limit.", ""
+    elif evaluation.metric.drop_interval is None:
+        message, remedy = f"Too little data to decide: {samples} gave no interval.", "Give more with --val."
+    else:
+        message = f"Too little data to decide: with {samples}, the 95% interval reaches across the limit."
+        needed = decision.samples_needed
+        remedy = f"About {needed:,} samples would do." if needed else "The result is too near it for more to help."
+    otherwise: Status = "fail" if recipe.gate_on_bound else "warn"
+    return checked(
+        "enough-data", decision.decided, message, remedy, evaluation.samples, decision.samples_needed, otherwise
+    )
+
+
+def is_lost(score: ClassScore, classes: int) -> bool:
+    """By Chernoff's bound on the binomial tail, which is exact for a class that is wholly gone."""
+    lost = min(1 - score.retention, 1)
+    if lost <= 0.5:
+        return False
+    surprise = lost * math.log(lost / CHANCE_LOSS)
+    if lost < 1:
+        surprise += (1 - lost) * math.log((1 - lost) / (1 - CHANCE_LOSS))
+    return score.support * score.reference / 100 * surprise > math.log(classes / FALSE_ALARMS)
+
+
+def _worst_class(evaluation: Evaluation, recipe: Recipe) -> Check:
+    classes, limit = sorted(evaluation.classes, key=lambda score: -score.drop), recipe.max_class_drop
+    lost = [score for score in classes if is_lost(score, len(classes))]
+    judged = [score for score in classes if score.support >= ENOUGH_FOR_A_CLASS or score in lost]
+    failing = lost if limit is None else [score for score in judged if score.drop > limit]
+    if not judged:
+        message = f"No class is lost, but none has the {ENOUGH_FOR_A_CLASS} examples needed to judge it closely."
+        return checked("worst-class", limit is None, message, "Give more with --val.", None, limit, "warn")
+    worst = (failing or judged)[0]
+    change = (
+        f"goes from {figure(worst.reference)} to {figure(worst.candidate)} over {counted(worst.support, 'example')}"
+    )
+    if limit is not None:
+        message = f"The worst class, {worst.name}, {change}; at most {figure(limit)} may be lost."
+    elif failing:
+        message = f"Class {worst.name} is lost: it {change}."
+    else:
+        message = f"No class is lost. The worst, {worst.name}, {change}."
+    if len(failing) > 1:
+        message += f" Also failing: {listed([score.name for score in failing[1:]])}."
+    remedy = "Calibrate on data that holds this class, and keep the last layer in float with --fp32."
+    return checked("worst-class", not failing, message, remedy, worst.drop, limit)
+
+
+def _rate(name: str, score: Score, limit: float, recipe: Recipe) -> Check:
+    """Among few detections one object is several points, so a drop that may be chance only warns."""
+    interval = score.drop_interval
+    value = interval.high if recipe.gate_on_bound and interval else score.drop
+    by_chance = value > limit and not recipe.gate_on_bound and _may_be_zero(interval)
+    message = (
+        f"At confidence {recipe.conf:g}, {name} goes from {figure(score.reference)} to {figure(score.candidate)}"
+        f"{f', by up to {figure(value)} within the interval' if value != score.drop else ''}; "
+        f"at most {figure(limit)} may be lost."
+    )
+    remedy = "With so few detections this may be chance: give more with --val." if by_chance else KEEP_MORE_FLOAT
+    return checked(name, value <= limit, message, remedy, value, limit, "warn" if by_chance else "fail")
+
+
+def _may_be_zero(interval: Interval | None) -> bool:
+    return interval is not None and interval.low <= 0
+
+
+def _score_drift(point: OperatingPoint, recipe: Recipe) -> Check:
+    interval = point.score_drift_interval if recipe.gate_on_bound else None
+    value = max(interval.low, interval.high, key=abs) if interval else point.score_drift
+    where = "at the worse end of the interval" if interval else "on average"
+    message = f"Confident scores move by {value:+.3f} {where}; at most {recipe.max_score_drift:g} is allowed."
+    remedy = "A deployed threshold would act differently. Keep the layers that make the scores in float with --fp32."
+    return checked("score-drift", abs(value) <= recipe.max_score_drift, message, remedy, value, recipe.max_score_drift)
+
+
+def _output_error(evaluation: Evaluation, recipe: Recipe) -> Check:
+    worst = min(evaluation.outputs, key=lambda output: output.sqnr)
+    message = (
+        f"Signal to noise of the worst output, {worst.label}: {decibels(worst.sqnr)}; "
+        f"at least {recipe.min_sqnr:g} dB is required."
+    )
+    return checked("output-error", worst.sqnr >= recipe.min_sqnr, message, KEEP_MORE_FLOAT, worst.sqnr, recipe.min_sqnr)

@@ -1,0 +1,272 @@
+"""Finding the first layer or output at which a failed candidate parts from the float model, and why."""
+
+import shlex
+from collections import Counter
+from dataclasses import dataclass
+from itertools import permutations
+
+from onnx import NodeProto
+
+from pipeline.core.model import Model
+from pipeline.core.nodes import reads
+from pipeline.core.plan import WEIGHTED_OPS
+from pipeline.core.runner import OnnxRunner
+from pipeline.verify.evaluation import Evaluation
+from pipeline.verify.findings import Cause, Diagnosis, Suspect
+from pipeline.verify.tracing import DQ, Pair, Q, Tally, Tracer, to_decibels
+from pipeline.verify.wording import decibels, listed
+
+# All are shares of the signal's power, or ratios of such shares.
+NO_ERROR = 1e-9
+JUMP = 3  # a suspect multiplies the error that it receives at least so much
+HEALED = 100  # an error that shrinks so much on its way out was a change of scale, not damage
+SHARP = 0.25  # of the outputs' error: one layer that adds this much is the cause
+MIXED_RANGES = 10  # between the peaks of two parts of one tensor
+NO_ARITHMETIC = (Q, DQ, "Cast", "Identity")
+SUSPECTS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Step:
+    """A tensor of the float model, against the nearest compared tensors before it."""
+
+    tensor: str
+    node: NodeProto
+    parents: frozenset[str]
+    before: float
+    after: float
+
+    @property
+    def added(self) -> float:
+        return self.after - self.before
+
+
+def diagnose(tracer: Tracer, evaluation: Evaluation) -> Diagnosis:
+    if swapped := _swapped_outputs(tracer):
+        return swapped
+    tracer.trace(tracer.twin)
+    steps = _steps(tracer)
+    if broken := next((step for step in steps if tracer.tallies[step.tensor].broken), None):
+        remedy = f"Look for a zero scale or an FP16 overflow there. {_keep_float(broken.node.name)}"
+        return _at(broken, "non-finite", "It gives NaN or infinite values, and float does not.", remedy)
+    lasting = _lasting_error(tracer, steps)
+    causes = [
+        step
+        for step in steps
+        if step.added > NO_ERROR and lasting[step.tensor] * HEALED >= step.after and _can_cause(tracer, step)
+    ]
+    if not causes:
+        return from_outputs(evaluation)
+    ranked = sorted(causes, key=lambda step: -step.added)
+    at_outputs = max((step.after for step in steps if _is_final(tracer, step.tensor)), default=1.0)
+    enough = max(ranked[0].added / 2, at_outputs * SHARP)
+    first = next((step for step in causes if step.added >= enough and step.after >= step.before * JUMP), None)
+    diagnosis = _explain(tracer, first) if first else _gradual(ranked)
+    diagnosis.suspects = [
+        Suspect(
+            node=step.node.name,
+            op=step.node.op_type,
+            sqnr_before=to_decibels(step.before),
+            sqnr_after=to_decibels(step.after),
+        )
+        for step in ranked[:SUSPECTS_SHOWN]
+    ]
+    return diagnosis
+
+
+def from_outputs(evaluation: Evaluation) -> Diagnosis:
+    """All that can be said of a candidate whose inside is out of sight."""
+    if evaluation.faults or not evaluation.outputs:
+        remedy = "Check that the candidate was made from this float model, with the same inputs and outputs."
+        return Diagnosis(cause="interface", message=" ".join(evaluation.faults), remedy=remedy)
+    worst = min(evaluation.outputs, key=lambda output: output.sqnr)
+    return Diagnosis(
+        cause="output",
+        tensor=worst.output,
+        message=f"They part most at output {worst.label} ({decibels(worst.sqnr)}); no layer before it explains that.",
+        remedy="Check that the candidate was made from this float model. For an engine, verify its ONNX file too.",
+    )
+
+
+def _swapped_outputs(tracer: Tracer) -> Diagnosis | None:
+    names = [name for name in tracer.reference.output_names if name in tracer.twin]
+    if len(names) < 2:
+        return None
+    feed = tracer.source.batch(0).feed
+    expected, found = (OnnxRunner(model).infer(feed) for model in (tracer.reference, tracer.candidate))
+
+    def noise(left: str, right: str) -> float:
+        tally = Tally()
+        tally.add(expected[left], found[right])
+        return tally.noise
+
+    for name, other in permutations(names, 2):
+        comparable = expected[name].shape == found[other].shape
+        own = noise(other, other) if expected[other].shape == found[other].shape else 1.0
+        if comparable and own > SHARP and noise(name, other) * MIXED_RANGES < own:
+            message = f"The candidate's output {other} holds what the float model gives as {name}."
+            remedy = "The outputs are swapped: give them the float model's names."
+            return Diagnosis(cause="swapped outputs", tensor=other, message=message, remedy=remedy)
+    return None
+
+
+def _steps(tracer: Tracer) -> list[Step]:
+    """In running order."""
+    nearest: dict[str, frozenset[str]] = {}
+    steps = []
+    for node in tracer.reference.nodes:
+        parents = frozenset().union(*(nearest.get(name, ()) for name in reads(node)))
+        before = max((tracer.tallies[name].noise for name in parents), default=0.0)
+        for name in filter(None, node.output):
+            compared = name in tracer.tallies
+            nearest[name] = frozenset([name]) if compared else parents
+            if compared:
+                steps.append(_sharpest(tracer, Step(name, node, parents, before, tracer.tallies[name].noise)))
+    return steps
+
+
+def _sharpest(tracer: Tracer, whole: Step) -> Step:
+    """For a late Concat, the part that suffers most: boxes in pixels would hide what happens to scores."""
+    options = [whole]
+    for name, part in zip(whole.node.input, tracer.parts.get(whole.tensor, ()), strict=False):
+        before = tracer.tallies[name].noise if name in tracer.tallies else whole.before
+        options.append(Step(whole.tensor, whole.node, whole.parents, before, part.noise))
+    return max(options, key=lambda step: step.added)
+
+
+def _is_final(tracer: Tracer, tensor: str) -> bool:
+    return tensor in tracer.reference.output_names or tensor in tracer.parts
+
+
+def _lasting_error(tracer: Tracer, steps: list[Step]) -> dict[str, float]:
+    """For each tensor, the least error on its worst way to an output."""
+    onward: dict[str, float] = {}
+    lasting = {}
+    for step in reversed(steps):
+        own = tracer.noise(step.tensor)
+        lasting[step.tensor] = own if _is_final(tracer, step.tensor) else min(own, onward.get(step.tensor, own))
+        for parent in step.parents:
+            onward[parent] = max(onward.get(parent, 0.0), lasting[step.tensor])
+    return lasting
+
+
+def _candidate_nodes(tracer: Tracer, step: Step) -> list[NodeProto]:
+    stops = {tracer.twin[parent] for parent in step.parents}
+    # A tensor that only some readers get through Q/DQ is its own twin, so both ways end at a stop.
+    return tracer.candidate.upstream([tracer.twin[step.tensor]], stops | step.parents)
+
+
+def _pairs(tracer: Tracer, step: Step) -> list[Pair]:
+    outputs = (node.output[0] for node in _candidate_nodes(tracer, step))
+    return [tracer.pairs[name] for name in outputs if name in tracer.pairs]
+
+
+def _extra_nodes(tracer: Tracer, step: Step) -> list[NodeProto]:
+    """Arithmetic that the float model doesn't have at this place."""
+    own = Counter(node.op_type for node in tracer.reference.upstream([step.tensor], step.parents))
+    extra = []
+    for node in _candidate_nodes(tracer, step):
+        own[node.op_type] -= 1
+        if own[node.op_type] < 0 and node.op_type not in NO_ARITHMETIC:
+            extra.append(node)
+    return extra
+
+
+def _weighted_node(tracer: Tracer, step: Step) -> NodeProto | None:
+    nodes = tracer.reference.upstream([step.tensor], step.parents)
+    return next((node for node in reversed(nodes) if node.op_type in WEIGHTED_OPS), None)
+
+
+def _can_cause(tracer: Tracer, step: Step) -> bool:
+    """A Sigmoid that is the same in both models magnifies error, but makes none."""
+    untouched = step.before < NO_ERROR
+    quantized = sum(pair.alone.noise for pair in _pairs(tracer, step)) * MIXED_RANGES >= step.added
+    return bool(
+        untouched or quantized or _mixed(tracer, step) or _weighted_node(tracer, step) or _extra_nodes(tracer, step)
+    )
+
+
+def _mixed(tracer: Tracer, step: Step) -> tuple[Pair, str, Tally] | None:
+    """The quantizer of a Concat, with the part that is too small for it."""
+    parts, pair = tracer.parts.get(step.tensor), tracer.pairs.get(tracer.twin[step.tensor])
+    if not parts or pair is None:
+        return None
+    name, worst = max(zip(step.node.input, parts, strict=True), key=lambda entry: entry[1].noise)
+    return (pair, name, worst) if worst.peak * MIXED_RANGES < tracer.tallies[step.tensor].peak else None
+
+
+def _explain(tracer: Tracer, step: Step) -> Diagnosis:
+    if mixed := _mixed(tracer, step):
+        pair, name, part = mixed
+        fate = "rounds to zero" if part.peak <= pair.step / 2 else f"gets {part.peak / pair.step:.0f} steps"
+        why = (
+            f"One scale covers values up to {tracer.tallies[step.tensor].peak:.4g} and its input {name}, which stays "
+            f"within {part.peak:.3g}: at a step of {pair.step:.3g}, that part {fate}."
+        )
+        remedy = (
+            "Leave this Concat and the decoding before it in float: `trt-pipeline lint --fix` removes their Q/DQ, "
+            "and `trt-pipeline quantize` never adds any."
+        )
+        return _at(step, "mixed ranges", why, remedy)
+    if extra := _extra_nodes(tracer, step):
+        names = listed([f"{node.name} ({node.op_type})" for node in extra])
+        why = f"The candidate computes {names} here, and the float model does not."
+        return _at(step, "changed graph", why, "Make the candidate again from this float model.")
+    pairs, layer = _pairs(tracer, step), _weighted_node(tracer, step)
+    worst = max(pairs, key=lambda pair: pair.alone.noise, default=None)
+    if worst and worst.alone.noise * JUMP >= step.added:
+        return _bad_quantizer(tracer, step, worst)
+    if layer and any(node.op_type == DQ for node in _candidate_nodes(tracer, step)):
+        why = f"Layer {layer.name} does not bear quantization: its channels may differ widely in range."
+        return _at(step, "layer", why, f"{_keep_float(layer.name)} Or give its weights a scale per channel.")
+    why = "It is not quantized here, so its weights, constants or float type differ."
+    return _at(step, "changed graph", why, "Check that the candidate was made from this float model.")
+
+
+def _bad_quantizer(tracer: Tracer, step: Step, pair: Pair) -> Diagnosis:
+    reader = _next_layer(tracer.candidate, pair.result) or step.node.name
+    span = f"The quantizer of {pair.source} covers {pair.low:.3g} to {pair.high:.3g}"
+    if pair.alone.peak > max(pair.high, -pair.low) * 1.5:
+        why = f"{span}, but values reach {pair.alone.peak:.3g}: {pair.clipped_share:.1%} of them are clipped."
+        remedy = (
+            f"Calibrate on data like this, with the same preprocessing, or with --method max. {_keep_float(reader)}"
+        )
+        return _at(step, "clipping", why, remedy)
+    why = f"{span}, in steps of {pair.step:.3g}: too coarse for most of its values."
+    return _at(step, "coarse scale", why, f"Clip the outliers with --method mse. {_keep_float(reader)}")
+
+
+def _next_layer(model: Model, tensor: str) -> str | None:
+    return next((node.name for node in model.consumers(tensor) if node.op_type in WEIGHTED_OPS), None)
+
+
+def _gradual(ranked: list[Step]) -> Diagnosis:
+    first = ranked[0]
+    names = listed(list(dict.fromkeys(step.node.name for step in ranked[:3])))
+    return Diagnosis(
+        cause="gradual",
+        node=first.node.name,
+        op=first.node.op_type,
+        tensor=first.tensor,
+        message=f"No one layer breaks it: the error builds up, most of all at {names}.",
+        remedy="Quantize at --effort standard with a higher --min-retention, or keep those layers float with --fp32.",
+    )
+
+
+def _at(step: Step, cause: Cause, why: str, remedy: str) -> Diagnosis:
+    where = (
+        f"They part at {step.node.name} ({step.node.op_type}, tensor {step.tensor}), where signal to noise goes "
+        f"from {decibels(to_decibels(step.before))} to {decibels(to_decibels(step.after))}."
+    )
+    return Diagnosis(
+        cause=cause,
+        node=step.node.name,
+        op=step.node.op_type,
+        tensor=step.tensor,
+        message=f"{where} {why}",
+        remedy=remedy,
+    )
+
+
+def _keep_float(node: str) -> str:
+    return f"To keep the layer in float: --fp32 {shlex.quote(node)}."

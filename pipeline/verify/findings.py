@@ -1,0 +1,84 @@
+"""What the gate finds besides the task's metric, as plain data."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from pipeline.core.plan import Record
+
+Status = Literal["pass", "warn", "fail"]
+Cause = Literal[
+    "engine",
+    "interface",
+    "non-finite",
+    "swapped outputs",
+    "mixed ranges",
+    "clipping",
+    "coarse scale",
+    "changed graph",
+    "layer",
+    "gradual",
+    "output",
+]
+
+
+class Check(Record):
+    """One condition of the release. Only "fail" decides the verdict; "warn" is for a reader to weigh."""
+
+    name: str  # a stable key
+    status: Status
+    message: str
+    value: float | None = None
+    limit: float | None = None
+    remedy: str = ""
+
+
+class Clipping(Record):
+    """One activation quantizer, on the validation data."""
+
+    tensor: str
+    low: float
+    high: float
+    share: float  # of the values, beyond that range
+    sqnr: float  # of the quantizer alone
+
+
+class Probe(Record):
+    """The inside of a candidate, on a few validation samples."""
+
+    samples: int = 0
+    layer_sqnr: dict[str, float] = Field(
+        default_factory=dict
+    )  # by weighted node: the error accumulated up to its output
+    quantizers: list[Clipping] = Field(default_factory=list)
+
+
+class Suspect(Record):
+    node: str
+    op: str
+    sqnr_before: float
+    sqnr_after: float
+
+
+class Diagnosis(Record):
+    """Where a candidate that failed parts from the float model. Names are those of the float model."""
+
+    cause: Cause
+    message: str
+    remedy: str
+    node: str | None = None
+    op: str | None = None
+    tensor: str | None = None
+    suspects: list[Suspect] = Field(default_factory=list)  # the layers that add the most error, worst first
+
+
+class Speed(Record):
+    """Median times of one batch on ONNX Runtime, taken in turns."""
+
+    float_ms: float
+    candidate_ms: float
+    runs: int
+
+    @property
+    def speedup(self) -> float:
+        return self.float_ms / self.candidate_ms

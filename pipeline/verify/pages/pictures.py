@@ -1,0 +1,35 @@
+"""Thumbnails of the worst samples. The page draws boxes over them, so that class names stay text."""
+
+import base64
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from pipeline.core.errors import InputError
+from pipeline.data.images import read_image
+
+LONGEST_SIDE = 480
+
+
+@dataclass(frozen=True)
+class Picture:
+    address: str
+    width: int  # of the original, whose pixels the boxes use
+    height: int
+
+
+def picture(path: str | None) -> Picture | None:
+    """None for a sample that is no image, or is no longer there."""
+    if path is None:
+        return None
+    try:
+        image = Image.fromarray(read_image(Path(path)))
+    except InputError:
+        return None
+    width, height = image.size
+    image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    stream = io.BytesIO()
+    image.save(stream, "JPEG", quality=78)
+    return Picture(f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}", width, height)
