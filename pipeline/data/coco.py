@@ -193,11 +193,21 @@ def _segmentation(value: Any) -> Any:
     if not value:
         return None
     if isinstance(value, dict):
-        return {"size": value["size"], "counts": value["counts"]}
+        return _run_lengths(value)
     polygons = [list(_numbers(polygon)) for polygon in (value if isinstance(value[0], list) else [value])]
     if any(len(polygon) % 2 for polygon in polygons):
         raise ValueError("a polygon has an odd number of coordinates")
     return [polygon for polygon in polygons if len(polygon) >= 6] or None
+
+
+def _run_lengths(mask: Table) -> Table:
+    height, width = map(int, _numbers(mask["size"]))
+    counts = mask["counts"]
+    if not isinstance(counts, str):
+        counts = [int(count) for count in _numbers(counts)]
+        if min(counts) < 0 or sum(counts) != height * width:
+            raise ValueError(f"the runs of its mask don't add up to {height}x{width}")
+    return {"size": [height, width], "counts": counts}
 
 
 def _box_around(segmentation: Any) -> tuple[float, ...]:

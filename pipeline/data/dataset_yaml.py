@@ -48,7 +48,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     """Every scalar stays text, so that a class named `no` or `010` keeps its name. Empty keys are dropped."""
     if path.stat().st_size > MAX_YAML_BYTES:
         raise InputError(f"{path} is over {MAX_YAML_BYTES >> 20} MB. Move long lists of images to a .txt file.")
-    text = read_text(path).expandtabs(2)
+    text = read_text(path).expandtabs(2).replace("\xa0", " ")  # pasted from a web page
     try:
         _check_depth(text, path)
         document = yaml.load(text, yaml.BaseLoader)

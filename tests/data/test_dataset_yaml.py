@@ -49,7 +49,7 @@ def test_splits_labels_and_background(root):
         ("datasets/my pets/d.yaml", "path:  # here\nval: val.txt\nnames: pets.names"),
         ("datasets/my pets/d.yaml", "val: [valid/images/more, valid/images]\nnc: 3\n" + LISTED),
         ("datasets/my pets/d.yaml", "\ufeffval: valid\\images\r\nnames:\r\n\t- cat\r\n\t- dog\r\n\t- bird\r\n"),
-        ("datasets/my pets/d.yaml", "val: valid/images\n"),
+        ("datasets/my pets/d.yaml", "val:\xa0valid/images\n"),
         ("other/d.yaml", "path: {root}\nval: valid/images\n" + LISTED),
         ("other/d.yaml", "val: {root}/valid/images\n" + LISTED),
         ("other/d.yaml", "path: ../datasets/my pets\nval: valid/images\n" + LISTED),

@@ -106,7 +106,8 @@ from pipeline.data.sources import open_source
 from tests.graphs import Net
 net = Net()
 model = net.output(net.op("Relu", net.input(shape=(1, 4)))).model()
-print(len(list(open_source({str(tmp_path / "a.npy")!r}, model, Recipe(), "calib"))), {{"cv2", "PIL"}} & set(sys.modules))
+source = open_source({str(tmp_path / "a.npy")!r}, model, Recipe(), "calib")
+print(len(list(source)), {{"cv2", "PIL"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True) == "2 set()\n"
 
