@@ -44,7 +44,11 @@ def task_for(model: Model, reference: Runner, source: Source, recipe: Recipe) ->
 
 def choose_task(model: Model, outputs: Arrays, recipe: Recipe, source: Source | None = None) -> Task:
     """`outputs` are those of one float run. With `source`, its images and labels count as signs too."""
-    arrays = {name: np.nan_to_num(array) for name, array in outputs.items() if isinstance(array, np.ndarray)}
+    arrays = {
+        name: np.nan_to_num(array, posinf=0, neginf=0)
+        for name, array in outputs.items()
+        if isinstance(array, np.ndarray)
+    }
     signs = _Signs(model, {name: array for name, array in arrays.items() if array.dtype.kind in "fiu"}, recipe, source)
     task = Task() if recipe.task == "raw" else signs.detector() or signs.embedder() or signs.classifier() or Task()
     if recipe.task not in (None, task.name):
@@ -96,7 +100,10 @@ class _Signs:
             if head is not None and self._is_detector(head) and self._has_extras(head, extras):
                 classes = getattr(head, "classes", len(self.model_names) or None)
                 if self.model_names and classes != len(self.model_names):
-                    continue
+                    raise InputError(
+                        f"The metadata of {self.model.label} names {len(self.model_names)} classes, but its output "
+                        f"has {classes}. Export it again, or use --task raw."
+                    )
                 shape = Boxes() if self.recipe.task == "detect" else shape
                 head = replace(head, prototypes=prototypes)
                 return Detect(head=head, shape=shape, classes=classes, conf=self.recipe.conf)
@@ -155,7 +162,7 @@ class _Signs:
         name = min(names, key=lambda name: self.outputs[name].shape[1] != count, default=None)
         if name is None or not self._is_classifier(name):
             return None
-        values = self.outputs[name].reshape(self.outputs[name].shape[:2])
+        values = self.outputs[name].reshape(len(self.outputs[name]), -1)
         normalized = values.shape[1] > 1 and values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=1e-2)
         probabilities = normalized or self._last_op(name) in PROBABILITY_OPS
         return Classify(output=name, width=values.shape[1], scale="probabilities" if probabilities else "logits")

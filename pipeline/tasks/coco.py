@@ -22,7 +22,7 @@ class Matches(NamedTuple):
 
 
 def match(frame: Frame, found: Detections, sample: Sample, shape: Boxes) -> Matches:
-    truths = [
+    truths: list[dict[str, Any]] = [
         {"category_id": each.class_index, "bbox": list(each.box), "area": each.area, "iscrowd": int(each.crowd)}
         | shape.truth(each)
         for each in sample.instances or ()

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pipeline.tasks.heads import CONFIDENT
 from pipeline.tasks.objects import SAME_OBJECT, Objects, joined
 from pipeline.tasks.shapes import Boxes
 from pipeline.tasks.task import POINTS, AtConfidence, Measure, Scoring, against_float, owners, ratio
@@ -22,12 +23,8 @@ SWITCH_OVER_MEDIAN = 2.0
 
 def losses(objects: Objects, shape: Boxes) -> np.ndarray:
     expected, given = objects.expected.astype(np.float64), objects.given.astype(np.float64)
-    quality = np.minimum(Boxes().quality(objects.box_change.astype(np.float64)), _shape_quality(objects, shape))
+    quality = np.minimum(Boxes().quality(objects.box_change), shape.quality(objects.shape_change))
     return np.square(expected - given) + (1 - quality) * np.maximum(given * (2 * expected - given), 0)
-
-
-def _shape_quality(objects: Objects, shape: Boxes) -> np.ndarray:
-    return shape.quality(objects.shape_change.astype(np.float64))
 
 
 class ObjectTable:
@@ -35,7 +32,8 @@ class ObjectTable:
 
     def __init__(self, samples: Sequence[Objects], final: bool) -> None:
         self.owner = owners([len(each.classes) for each in samples])
-        self.objects = _without_switches(_across_cut(joined(list(samples)))) if final else joined(list(samples))
+        self._seen = joined(samples)
+        self.objects = _without_switches(_across_cut(self._seen)) if final else self._seen
 
     def estimate(self, shape: Boxes, conf: float) -> Scoring | None:
         classes, worth = self.objects.classes, np.square(self.objects.expected, dtype=np.float64)
@@ -64,7 +62,7 @@ class ObjectTable:
 
     def _at_confidence(self, conf: float) -> AtConfidence:
         real = self.objects.expected.astype(np.float64)
-        reported = np.stack([self.objects.expected, self.objects.given]) >= conf
+        reported = np.stack([self._seen.expected, self._seen.given]) >= conf
         hits = reported * np.stack([real, real * (self.objects.box_change < SAME_OBJECT)])
 
         def at(weights: np.ndarray) -> np.ndarray:
@@ -93,7 +91,7 @@ def _across_cut(objects: Objects) -> Objects:
 def _without_switches(objects: Objects) -> Objects:
     """Where another anchor won, a box differs far more than most do, yet is as good. Within the typical miss, such
     a change counts as an ordinary one. A shift of most boxes moves the median, and counts in full."""
-    confident = np.minimum(objects.expected, objects.given) >= LEAST_EVIDENCE
+    confident = np.minimum(objects.expected, objects.given) >= CONFIDENT
     if not confident.any():
         return objects
     plausible = objects.box_change < Boxes.typical_miss

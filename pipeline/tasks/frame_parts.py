@@ -4,11 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline.tasks.heads import MAX_DETECTIONS, Frame, Head
+from pipeline.tasks.heads import CONFIDENT, MAX_DETECTIONS, Frame, Head
 from pipeline.tasks.shapes import Boxes, Keypoints
 from pipeline.tasks.task import Part
-
-CONFIDENT = 0.25
 
 
 def frame_parts(reference: Frame, candidate: Frame, head: Head, shape: Boxes) -> Iterator[Part]:

@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.core.samples import Arrays
 from pipeline.tasks.boxes import from_centres, suppress
 
+CONFIDENT = 0.25
 MAX_CANDIDATES = 30_000
 MAX_DETECTIONS = 300
 

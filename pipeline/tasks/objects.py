@@ -1,5 +1,6 @@
 """Pairing two models' detections by the object that they describe, whichever box won the NMS."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ class Objects(NamedTuple):
     shape_change: np.ndarray  # the same for the mask or keypoints
 
 
-def joined(several: list[Objects]) -> Objects:
+def joined(several: Sequence[Objects]) -> Objects:
     return Objects(*map(np.concatenate, zip(*several, strict=True)))
 
 

@@ -40,7 +40,8 @@ class Boxes:
 
     def quality(self, change: np.ndarray) -> np.ndarray:
         """The share of an object's AP that survives the change."""
-        return np.clip(1 - (self.miss(change) - self.typical_miss) / (0.5 - self.typical_miss), 0, 1)
+        added = self.miss(change.astype(np.float64)) - self.typical_miss
+        return np.clip(1 - added / (0.5 - self.typical_miss), 0, 1)
 
     def comparable(self, frame: Frame, rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
         """The extras, in a form whose signal-to-noise ratio means something."""

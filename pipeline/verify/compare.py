@@ -36,7 +36,8 @@ def evaluate(
     metric = UserMetric(recipe.metric) if recipe.metric is not None else None
     work = _Pass(reference, dict(candidates), pairs, task, recipe)
     tallies = _joined(over_shards(work, source, recipe.scheduler), pairs)
-    labels = {None: reference.label, **{name: runner.label for name, runner in candidates.items()}}
+    labels: dict[str | None, str] = {name: runner.label for name, runner in candidates.items()}
+    labels[None] = reference.label
     return {
         key: conclude(tallies[key], task, (labels[first], labels[second]), recipe.conf, metric, source.labelled)
         for key, (first, second) in pairs.items()

@@ -43,10 +43,10 @@ def _discrete_sums(part: Part) -> Sums:
 
 
 def _sums(part: Part) -> Sums:
-    total, flags = Sums(), ["external_loop", "buffered", "zerosize_ok"]
+    total = Sums()
     for first, second in np.nditer(
         [part.reference, part.candidate],
-        flags,  # type: ignore[arg-type]
+        ["external_loop", "buffered", "zerosize_ok"],
         op_dtypes=[np.float64] * 2,
         casting="unsafe",
         buffersize=CHUNK,
