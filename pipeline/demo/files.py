@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pipeline.core.files import write_atomic
+from pipeline.core.errors import MachineError
 from pipeline.demo.scenes import CLASS_NAMES, Scene, Use, draw_scene
 
 CALIB_SCENES = 256
@@ -18,10 +18,14 @@ DATA_YAML = f"train: images/calib\nval: images/val\nnames: [{', '.join(CLASS_NAM
 def write_demo(folder: Path, calib: int = CALIB_SCENES, val: int = VAL_SCENES) -> tuple[Path, Path]:
     """Returns folder/model.onnx and folder/data.yaml. The same counts give the same files."""
     model, data = folder / "model.onnx", folder / "data.yaml"
-    _write_if_changed(model, resources.files("pipeline.demo").joinpath("detector.onnx").read_bytes())
-    _write_split(folder, "calib", calib)
-    _write_split(folder, "val", val)
-    _write_if_changed(data, DATA_YAML.encode())
+    detector = resources.files("pipeline.demo").joinpath("detector.onnx").read_bytes()
+    try:
+        _write_if_changed(model, detector)
+        _write_split(folder, "calib", calib)
+        _write_split(folder, "val", val)
+        _write_if_changed(data, DATA_YAML.encode())
+    except OSError as error:
+        raise MachineError(f"Cannot write the demo to {folder}: {error.strerror}. Choose another --out.") from error
     return model, data
 
 
@@ -51,5 +55,8 @@ def _label_rows(scene: Scene) -> str:
 
 
 def _write_if_changed(path: Path, content: bytes) -> None:
+    """Not synced to disk, which would double the time: the next run mends a file that was cut short."""
     if not path.is_file() or path.read_bytes() != content:
-        write_atomic(path, content)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # never through a link
+        path.write_bytes(content)

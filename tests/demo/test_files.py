@@ -21,9 +21,10 @@ def test_what_ships_is_under_a_megabyte():
     assert sum(path.stat().st_size for path in Path(files.__file__).parent.glob("*.*")) < 1_000_000
 
 
-def test_the_same_counts_give_the_same_files_also_over_a_larger_demo(tmp_path):
+def test_the_same_counts_give_the_same_files_also_over_a_larger_or_damaged_demo(tmp_path):
     files.write_demo(tmp_path / "a", calib=2, val=3)
     files.write_demo(tmp_path / "b", calib=4, val=4)
+    (tmp_path / "b/images/val/scene_0001.jpg").write_bytes(b"cut short")
     files.write_demo(tmp_path / "b", calib=2, val=3)
     assert contents(tmp_path / "a") == contents(tmp_path / "b") and len(contents(tmp_path / "a")) == 12
 
