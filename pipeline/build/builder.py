@@ -82,7 +82,7 @@ def build(request: Request, model: Model, engine: Path, timing_cache: Path | Non
 def run_worker(folder: Path) -> str | None:
     """Returns how the process died, if it did."""
     # The child finds the packages that this process does, and nothing in the working directory shadows them.
-    paths = os.pathsep.join(str(Path(path).absolute()) for path in (*sys.path, Path(__file__).parents[2]) if path)
+    paths = os.pathsep.join(str(Path(path).absolute()) for path in (*sys.path, str(Path(__file__).parents[2])) if path)
     start = "import sys; sys.path = [*filter(None, sys.path)]; from pipeline.build.worker import main; main()"
     done = subprocess.run(
         [sys.executable, "-c", start, str(folder)],

@@ -34,6 +34,7 @@ class EngineRunner(ABC):
         self.label = f"{BACKEND_TITLES[file.backend]} {self.runtime.version} on {gpu.name}, through {self.name}"
         self._lock, self._profile = threading.Lock(), 0
         self.engine: Any = None
+        self._loader: Any = None
         self.runtime.errors.clear()
         self.runtime.load_plugins(plugins)
         with self._explained("load"):
@@ -100,7 +101,7 @@ class EngineRunner(ABC):
 
     def _load(self, serialized: bytes, dla_core: int) -> None:
         trt = self.runtime.trt
-        self._loader: Any = trt.Runtime(self.runtime.logger)
+        self._loader = trt.Runtime(self.runtime.logger)
         if dla_core:
             self._loader.DLA_core = dla_core
         self.engine = engine = self._loader.deserialize_cuda_engine(serialized)

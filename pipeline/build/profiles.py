@@ -71,7 +71,8 @@ def _ordered(least: Shape, middle: Shape, largest: Shape) -> bool:
 
 
 def _parse(model: Model, point: str, text: str) -> dict[str, Shape]:
-    shapes, position, names = {}, 0, [spec.name for spec in model.inputs]
+    shapes: dict[str, Shape] = {}
+    position, names = 0, [spec.name for spec in model.inputs]
     while position < len(text) or not shapes:
         if (found := NAMED_SHAPE.match(text, position)) is None:
             raise InputError(

@@ -142,7 +142,7 @@ def _add_profiles(request: Request, builder: Any, network: Any, config: Any) -> 
                 f"The values of input {missing[0]!r} decide shapes, so TensorRT needs their range. "
                 f"Give the values as --min-shapes {missing[0]}:1x1, and likewise --opt-shapes and --max-shapes."
             )
-    added = []
+    added: list[Any] = []
     for given in request.profiles:
         profile = builder.create_optimization_profile()
         for name, shapes in given.items():

@@ -1,0 +1,76 @@
+"""Fixtures that give a test the machine it wants: a stand-in GPU with classic TensorRT, or no builder at all.
+
+A test module gets them with `pytest_plugins = ["tests.standins.machine"]`.
+"""
+
+import ctypes
+import importlib.machinery
+import sys
+from types import ModuleType
+
+import pytest
+
+from pipeline.build import builder, machine, worker
+from pipeline.verify import latency
+from tests.standins import cuda
+from tests.standins.tensorrt import V10, Controls, make_tensorrt
+
+
+def _polygraphy_modules():
+    return {name: module for name, module in sys.modules.items() if name.partition(".")[0] == "polygraphy"}
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """The builder's code runs in this process, which saves starting one."""
+    monkeypatch.setattr(builder, "run_worker", worker.serve)
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(machine, "find_gpu", lambda: "this machine has no NVIDIA driver")
+
+
+@pytest.fixture
+def rtx(in_process, no_gpu):
+    """The real TensorRT-RTX builder."""
+    pytest.importorskip("tensorrt_rtx", reason="the `rtx` extra is not installed")
+
+
+@pytest.fixture
+def no_builder(monkeypatch, no_gpu):
+    monkeypatch.setattr(machine, "is_installed", lambda backend: False)
+
+
+@pytest.fixture
+def classic(monkeypatch, in_process):
+    """`classic(version)` installs that stand-in and returns its Controls, with the GPU as `.gpu`."""
+    before, load_library = _polygraphy_modules(), ctypes.CDLL
+    monkeypatch.setattr(machine, "find_gpu", machine.find_gpu.__wrapped__)
+    monkeypatch.setattr(machine, "is_installed", lambda backend: backend == "tensorrt")
+    monkeypatch.setattr(latency, "WARM_UP_RUNS", 1)
+    monkeypatch.setattr(latency, "RUNS_PER_TURN", 1)
+
+    def install(version=V10):
+        controls = Controls()
+        controls.gpu = gpu = cuda.Gpu()
+
+        def library(name, *arguments, **options):
+            if "cudart" in str(name):
+                return cuda.runtime_library(gpu)
+            is_driver = name in ("libcuda.so.1", "nvcuda.dll")
+            return cuda.driver_library(gpu) if is_driver else load_library(name, *arguments, **options)
+
+        pycuda = ModuleType("pycuda")
+        pycuda.__spec__ = importlib.machinery.ModuleSpec("pycuda", None, origin=__file__)
+        pycuda.driver = cuda.pycuda_driver(gpu)
+        monkeypatch.setattr(ctypes, "CDLL", library)
+        monkeypatch.setitem(sys.modules, "pycuda", pycuda)
+        monkeypatch.setitem(sys.modules, "pycuda.driver", pycuda.driver)
+        monkeypatch.setitem(sys.modules, "tensorrt", make_tensorrt(version, gpu, controls))
+        return controls
+
+    yield install
+    for name in _polygraphy_modules():
+        del sys.modules[name]
+    sys.modules.update(before)

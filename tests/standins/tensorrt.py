@@ -1,0 +1,447 @@
+"""Stand-ins for classic TensorRT that compute through ONNX Runtime.
+
+An object answers only to the names that its class has in that version's real bindings (names.json, from
+list_names.py). They keep NVIDIA's documented rules, and know nothing of its kernels or its real fusions.
+"""
+
+import base64
+import enum
+import importlib.machinery
+import json
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import onnx
+
+from pipeline.core.model_file import from_proto
+from pipeline.core.runner import OnnxRunner, is_plugin
+from tests.standins.list_names import ENUMS
+
+NAMES = json.loads(Path(__file__).with_name("names.json").read_text())
+VERSIONS = sorted(NAMES, key=lambda version: [int(part) for part in version.split(".")])
+V8, V10, V11 = VERSIONS[0], VERSIONS[1], VERSIONS[-1]
+ALIASES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16"}
+LAYER_TYPES = {"Conv": "CONVOLUTION", "QuantizeLinear": "QUANTIZE", "DequantizeLinear": "DEQUANTIZE", "Cast": "CAST"}
+PRODUCTS = {"Conv": "CaskConvolution", "Gemm": "CaskGemmConvolution", "MatMul": "CaskGemmMatrixMultiply"}
+FORMATS = {
+    "Int8": "Thirty-two wide channel vectorized row major Int8 format",
+    "Half": "Channel major FP16 format where channel % 8 == 0",
+    "Float": "Row major linear FP32",
+}
+
+
+class Controls(SimpleNamespace):
+    """What a test sets, and what it reads back."""
+
+    def __init__(self):
+        self.corrupt = None  # changes the outputs of a Q/DQ engine in place
+        self.build_error = None
+        self.failing_call = None
+        self.runs_in_float = ()  # nodes whose Q/DQ the builder ignores
+        self.plugins = {}  # operator type to the ONNX operator that computes it
+        self.dla_cores = 0
+        self.builds, self.batches_run, self.calibration_batches = [], [], []
+
+
+def make_tensorrt(version, gpu, controls):
+    names, major = NAMES[version], int(version.partition(".")[0])
+    trt = ModuleType("tensorrt")
+    trt.__version__, trt.__spec__ = version, importlib.machinery.ModuleSpec("tensorrt", None, origin=__file__)
+    for name in ENUMS:
+        members = {key: int(value) for key, value in (pair.split("=") for pair in names[name].split())}
+        setattr(trt, name, enum.IntEnum(name, members))
+    for alias in names["type aliases"].split():
+        setattr(trt, alias, trt.DataType[ALIASES.get(alias, alias.upper())])
+
+    def real(cls):
+        """Names that start with an underscore are the stand-in's own."""
+        if cls.__name__ not in names:
+            return cls
+        allowed = names[cls.__name__].split()
+
+        def check(name):
+            if name[0] != "_" and name not in allowed:
+                raise AttributeError(f"{cls.__name__} has no attribute {name!r} in TensorRT {version}")
+            return name
+
+        cls.__getattribute__ = lambda self, name: object.__getattribute__(self, check(name))
+        cls.__setattr__ = lambda self, name, value: object.__setattr__(self, check(name), value)
+        setattr(trt, cls.__name__, cls)
+        return cls
+
+    for name in {"ILogger", "IOutputAllocator", "IDebugListener", "IInt8EntropyCalibrator2"} & names.keys():
+        setattr(trt, name, type(name, (), {}))
+    severity = enum.IntEnum("Severity", names["ILogger"].replace("Severity", "").replace("log", ""))
+
+    def bound_dtype(spec):
+        return np.dtype(np.int32) if spec.dtype == np.int64 and major < 10 else spec.dtype or np.dtype(np.float32)
+
+    def dims(spec):
+        return tuple(dim if isinstance(dim, int) else -1 for dim in spec.shape or ())
+
+    trt.nptype = lambda dtype: next(
+        np.dtype(alias).type for alias in names["type aliases"].split() if getattr(trt, alias) == dtype
+    )
+    trt.init_libnvinfer_plugins = lambda logger, namespace: True
+
+    @real
+    class IHostMemory(bytes):
+        pass
+
+    @real
+    class ITensor:
+        def __init__(self, spec):
+            self.name, self.shape, self.is_shape_tensor = spec.name, dims(spec), False
+            self.dtype = getattr(trt, bound_dtype(spec).name)
+
+    @real
+    class ILayer:
+        precision_is_set = False
+
+        def __init__(self, node, specs):
+            self.name, self.type = node.name, trt.LayerType[LAYER_TYPES.get(node.op_type, "ELEMENTWISE")]
+            self._outputs = [ITensor(specs[name]) for name in node.output]
+            self.num_outputs, self._output_types = len(node.output), {}
+
+        def get_output(self, index):
+            return self._outputs[index]
+
+        def set_output_type(self, index, dtype):
+            self._output_types[index] = dtype
+
+    @real
+    class INetworkDefinition:
+        def __init__(self, flags):
+            known = trt.NetworkDefinitionCreationFlag
+            self._flags = {flag.name for flag in known if flags & 1 << flag}
+            self._strong = major >= 11 or "STRONGLY_TYPED" in self._flags
+
+        def __iter__(self):
+            return iter(self._layers)
+
+        num_inputs = property(lambda self: len(self._model.inputs))
+
+        def get_input(self, index):
+            return ITensor(self._model.inputs[index])
+
+    @real
+    class ParserError:
+        def __init__(self, index, node):
+            self._index, self._node = index, node
+
+        def desc(self):
+            return 'creator && "Plugin not found, are the plugin name, version, and namespace correct?"'
+
+        def node(self):
+            return self._index
+
+        def node_name(self):
+            return self._node.name
+
+        def node_operator(self):
+            return self._node.op_type
+
+    @real
+    class OnnxParser:
+        def __init__(self, network, logger):
+            self._network = network
+
+        def parse_from_file(self, model):
+            assert major >= 10 or "EXPLICIT_BATCH" in self._network._flags, "the parser needs an explicit batch"
+            proto = onnx.load(model)
+            for node in proto.graph.node:
+                if node.op_type in controls.plugins:
+                    node.op_type, node.domain = controls.plugins[node.op_type], ""
+            self._network._model = parsed = from_proto(proto)
+            self._errors = [ParserError(index, node) for index, node in enumerate(parsed.nodes) if is_plugin(node)]
+            self._network._layers = [ILayer(node, parsed.specs) for node in parsed.nodes]
+            self.num_errors = len(self._errors)
+            return not self._errors
+
+        def get_error(self, index):
+            return self._errors[index]
+
+    @real
+    class IOptimizationProfile:
+        def __init__(self):
+            self._shapes = {}
+
+        def set_shape(self, input, min, opt, max):
+            self._shapes[input] = [min, opt, max]
+
+    @real
+    class ITimingCache:
+        def __init__(self, content):
+            self._content = content
+
+        def serialize(self):
+            return IHostMemory(self._content)
+
+    @real
+    class IBuilderConfig:
+        int8_calibrator = default_device_type = profiling_verbosity = None
+
+        def __init__(self):
+            self._flags, self._profiles, self._limits, self._cache = {"TF32"}, [], {}, None
+
+        def set_flag(self, flag):
+            self._flags.add(flag.name)
+
+        def clear_flag(self, flag):
+            self._flags.discard(flag.name)
+
+        def set_memory_pool_limit(self, pool, pool_size):
+            self._limits[pool.name] = pool_size
+
+        def add_optimization_profile(self, profile):
+            self._profiles.append(profile._shapes)
+            return len(self._profiles) - 1
+
+        def set_calibration_profile(self, profile):
+            return True
+
+        def create_timing_cache(self, serialized_timing_cache):
+            return ITimingCache(bytes(serialized_timing_cache))
+
+        def set_timing_cache(self, cache, ignore_mismatch):
+            fits = not cache._content or cache._content.startswith(version.encode())
+            self._cache = cache if fits else self._cache
+            return fits
+
+        def get_timing_cache(self):
+            return self._cache
+
+    def objection(network, config):
+        has_qdq = any(node.op_type == "QuantizeLinear" for node in network._model.nodes)
+        if network._strong and config._flags & {"INT8", "FP16", "OBEY_PRECISION_CONSTRAINTS"}:
+            return "Precision flags may not be set on a strongly typed network"
+        if has_qdq and not network._strong and "INT8" not in config._flags:
+            return "Int8 precision has been set for a layer or layer output, but int8 is not configured in the builder"
+        if not config._profiles and any(spec.static_shape is None for spec in network._model.inputs):
+            return "Network has dynamic or shape inputs, but no optimization profile has been defined"
+        return controls.build_error
+
+    def precision_of(node, layer, network, config):
+        model = network._model
+        pinned = vars(layer).get("precision") if "OBEY_PRECISION_CONSTRAINTS" in config._flags else None
+        sources = [model.producer[name].op_type for name in node.input[:2] if name in model.producer]
+        if pinned == trt.int8 or (sources == ["DequantizeLinear"] * 2 and node.name not in controls.runs_in_float):
+            return "Int8"
+        if network._strong:
+            return "Half" if model.specs[node.output[0]].dtype == np.float16 else "Float"
+        return "Half" if "FP16" in config._flags and pinned != trt.float32 else "Float"
+
+    def layer_entry(node, dtype, specs, profile):
+        def port(name):
+            typed = {"Format": "Linear", "Datatype": dtype} if major >= 11 else {"Format/Datatype": FORMATS[dtype]}
+            return {"Name": name, "Location": "Device", "Dimensions": dims(specs[name]), **typed}
+
+        return {
+            "Name": node.name + (f" [profile {profile}]" if profile else ""),
+            "LayerType": PRODUCTS.get(node.op_type, "PointWiseV2"),
+            "Inputs": [port(node.input[0])],
+            "Outputs": [port(node.output[0])],
+            "Metadata": f"[ONNX Layer: {node.name}]",
+        }
+
+    def calibrate(calibrator, model):
+        if cache := calibrator.read_calibration_cache():
+            return bytes(cache)
+        while addresses := calibrator.get_batch([spec.name for spec in model.inputs]):
+            spec = model.inputs[0]
+            controls.calibration_batches.append(gpu.read(addresses[0], dims(spec), bound_dtype(spec)))
+        calibrator.write_calibration_cache(memoryview(b"calibrated"))
+        return None
+
+    @real
+    class Builder:
+        num_DLA_cores = property(lambda self: controls.dla_cores)
+
+        def __init__(self, logger):
+            self._logger = logger
+
+        def create_network(self, flags=0):
+            return INetworkDefinition(flags)
+
+        def create_builder_config(self):
+            return IBuilderConfig()
+
+        def create_optimization_profile(self):
+            return IOptimizationProfile()
+
+        def build_serialized_network(self, network, config):
+            if message := objection(network, config):
+                self._logger.log(severity.ERROR, message)
+                return None
+            model, calibrator = network._model, vars(config).get("int8_calibrator")
+            cache = calibrator and calibrate(calibrator, model)
+            controls.builds.append(SimpleNamespace(network=network, config=config, calibration_cache=cache))
+            if config._cache:
+                config._cache._content = (config._cache._content or version.encode()) + b"+"
+            layers = [
+                layer_entry(node, precision_of(node, layer, network, config), model.specs, profile)
+                for profile in range(len(config._profiles) or 1)
+                for node, layer in zip(model.nodes, network, strict=True)
+                if layer.type.name not in ("QUANTIZE", "DEQUANTIZE", "CAST")
+            ]
+            detailed = config.profiling_verbosity == trt.ProfilingVerbosity.DETAILED
+            content = {
+                "version": version,
+                "profiles": config._profiles,
+                "layers": layers if detailed else [layer["Name"] for layer in layers],
+                "model": base64.b64encode(model.to_proto().SerializeToString()).decode(),
+            }
+            return IHostMemory((b"ftrt" if major >= 10 else b"ptrt") + json.dumps(content).encode())
+
+    @real
+    class Runtime:
+        def __init__(self, logger):
+            self._logger = logger
+
+        def deserialize_cuda_engine(self, serialized_engine):
+            content = json.loads(bytes(serialized_engine)[4:])
+            if content["version"] != version:
+                self._logger.log(severity.ERROR, "Serialization assertion failed. Version tag does not match.")
+                return None
+            return ICudaEngine(content, self._logger)
+
+    @real
+    class EngineInspector:
+        def __init__(self, engine):
+            self._engine = engine
+
+        def get_engine_information(self, format):
+            assert format == trt.LayerInformationFormat.JSON
+            tensors = list(self._engine._specs)
+            ends = {"I/O Tensors": [{"Name": name} for name in tensors]} if major >= 11 else {"Bindings": tensors}
+            return json.dumps({"Layers": self._engine._layers, **ends})
+
+    @real
+    class ICudaEngine:
+        streamable_weights_size = 0
+
+        def __init__(self, content, logger):
+            self._model = from_proto(onnx.load_from_string(base64.b64decode(content["model"])))
+            self._runner, self._logger = OnnxRunner(self._model), logger
+            self._layers, self._profiles = content["layers"], content["profiles"] or [{}]
+            self._specs = {spec.name: spec for spec in (*self._model.inputs, *self._model.outputs)}
+            self.num_io_tensors, self.num_optimization_profiles = len(self._specs), len(self._profiles)
+
+        def get_tensor_name(self, index):
+            return list(self._specs)[index]
+
+        def get_tensor_mode(self, name):
+            return trt.TensorIOMode.OUTPUT if name in self._model.output_names else trt.TensorIOMode.INPUT
+
+        def get_tensor_dtype(self, name):
+            return getattr(trt, bound_dtype(self._specs[name]).name)
+
+        def get_tensor_shape(self, name):
+            return dims(self._specs[name])
+
+        def get_tensor_profile_shape(self, name, profile_index):
+            return self._profiles[profile_index][name]
+
+        def get_tensor_format(self, name, profile_index=0):
+            return trt.TensorFormat.LINEAR
+
+        def get_tensor_location(self, name):
+            return trt.TensorLocation.DEVICE
+
+        def is_shape_inference_io(self, name):
+            return False
+
+        def create_engine_inspector(self):
+            return EngineInspector(self)
+
+        def create_execution_context(self):
+            return None if controls.failing_call == "create_execution_context" else IExecutionContext(self)
+
+    @real
+    class IExecutionContext:
+        def __init__(self, engine):
+            self._engine, self._addresses, self._allocators = engine, {}, {}
+            self._shapes = {spec.name: dims(spec) for spec in engine._model.inputs}
+            self.active_optimization_profile, self._last = 0, (None, None)
+
+        def _succeeds(self, call, condition=True):
+            if succeeded := condition and controls.failing_call != call:
+                return succeeded
+            self._engine._logger.log(severity.ERROR, f"IExecutionContext: Error Code 3: API Usage Error in {call}")
+            return False
+
+        def set_optimization_profile_async(self, profile_index, stream_handle):
+            self.active_optimization_profile = profile_index
+            self._shapes = {spec.name: dims(spec) for spec in self._engine._model.inputs}
+            return self._succeeds("set_optimization_profile_async", stream_handle in gpu.streams)
+
+        def set_input_shape(self, name, shape):
+            fixed = [self._engine.get_tensor_shape(name)] * 3
+            least, _, largest = self._engine._profiles[self.active_optimization_profile].get(name, fixed)
+            self._shapes[name] = tuple(shape)
+            return self._succeeds("set_input_shape", all(np.less_equal(least, shape) & np.less_equal(shape, largest)))
+
+        def get_tensor_shape(self, name):
+            return (
+                self._shapes[name]
+                if name in self._shapes
+                else dims(self._engine._model.infer_specs(self._shapes)[name])
+            )
+
+        def get_tensor_address(self, name):
+            return self._addresses.get(name, 0)
+
+        def set_tensor_address(self, name, memory):
+            self._addresses[name] = memory
+            return self._succeeds("set_tensor_address", type(memory) is int and memory % 256 == 0)
+
+        def set_output_allocator(self, name, output_allocator):
+            self._allocators[name] = output_allocator
+            return self._succeeds("set_output_allocator", isinstance(output_allocator, trt.IOutputAllocator))
+
+        def set_all_tensors_debug_state(self, flag):
+            return True
+
+        def set_debug_listener(self, listener):
+            return True
+
+        def execute_async_v3(self, stream_handle):
+            if not self._succeeds("execute_async_v3", {*self._addresses, *self._allocators} == {*self._engine._specs}):
+                return False
+            gpu.synchronize(stream_handle)  # as the real one does where a shape depends on data
+            for name, array in self._compute().items():
+                address = self._addresses.get(name)
+                if allocator := self._allocators.get(name):
+                    asked = (name, address or 0, max(array.nbytes, 1), 256)
+                    address = (
+                        allocator.reallocate_output_async(*asked, stream_handle)
+                        if major >= 10
+                        else allocator.reallocate_output(*asked)
+                    )
+                    allocator.notify_shape(name, array.shape)
+                if not address:
+                    return self._succeeds("execute_async_v3", False)
+                gpu.streams[stream_handle].append(lambda to=address, array=array: gpu.write(to, array))
+            return True
+
+        def _compute(self):
+            engine = self._engine
+            feed = {
+                spec.name: gpu.read(self._addresses[spec.name], self._shapes[spec.name], bound_dtype(spec)).astype(
+                    spec.dtype
+                )
+                for spec in engine._model.inputs
+            }
+            if (key := [(array.shape, array.tobytes()) for array in feed.values()]) != self._last[0]:  # timing repeats
+                controls.batches_run.append((self.active_optimization_profile, feed))
+                outputs = {
+                    name: array.astype(bound_dtype(engine._specs[name]))
+                    for name, array in engine._runner.infer(feed).items()
+                }
+                if controls.corrupt and any(node.op_type == "QuantizeLinear" for node in engine._model.nodes):
+                    controls.corrupt(outputs)
+                self._last = key, outputs
+            return self._last[1]
+
+    return trt
