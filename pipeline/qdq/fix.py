@@ -13,8 +13,9 @@ from pipeline.core.plan import WEIGHTED_OPS
 from pipeline.core.target import Scheme, Target
 from pipeline.qdq.bypass import Clamps, bypass, real_range
 from pipeline.qdq.grid import weight_grid
-from pipeline.qdq.lint import lint
+from pipeline.qdq.lint import lint, needed_opset
 from pipeline.qdq.lint_tail import decode_nodes, mixed_quantizers
+from pipeline.qdq.opset import raise_opset
 from pipeline.qdq.read import constant_values, fold
 from pipeline.qdq.scope import DQ, Q, Scope, is_qdq
 
@@ -41,6 +42,11 @@ Repair = Callable[[Editor, Scope, list[NodeProto]], dict[str, Outcome]]
 
 def repair(model: Model, target: Target | None = None) -> tuple[Model, list[Change]]:
     changes, findings = [], lint(model, target=target)
+    if early := [finding.node for finding in findings if finding.rule == "opset" and finding.fixable]:
+        scope = Scope.of(model)
+        model = raise_opset(model, max(needed_opset(scope, model.node[name]) for name in early))
+        changes.append(Change("opset", early, f"Raised the model's opset to {model.opset}.", False))
+        findings = lint(model, target=target)
     for rule, apply in REPAIRS.items():
         names = dict.fromkeys(finding.node for finding in findings if finding.rule == rule and finding.fixable)
         if not names:
@@ -63,6 +69,7 @@ def _pair(scope: Scope, node: NodeProto) -> list[NodeProto]:
 
 def _set_parameters(editor: Editor, scope: Scope, node: NodeProto, scale: np.ndarray) -> None:
     """Makes the node's pair symmetric INT8 with this scale."""
+    scale = scale.reshape(np.asarray(scope.parameters(node).scale).shape)
     zero = editor.constant(f"{node.name}_zero_point", np.zeros(scale.shape, np.int8))
     for member in _pair(scope, node):
         dtype = scope.spec(member.input[1]).dtype or np.dtype(np.float32)
@@ -88,9 +95,7 @@ def _add_zero_points(editor: Editor, scope: Scope, nodes: list[NodeProto]) -> di
     outcomes = {}
     for node in nodes:
         found = scope.parameters(node)
-        if found.scale is None:
-            continue
-        _set_parameters(editor, scope, node, found.scale)
+        _set_parameters(editor, scope, node, found.scales)
         unsigned = found.codes == "uint8"
         what = "Added an INT8 zero point" + (", as TensorRT assumes; ONNX Runtime assumed UINT8." if unsigned else ".")
         outcomes[node.name] = what, unsigned
@@ -135,13 +140,13 @@ def _make_symmetric(editor: Editor, scope: Scope, nodes: list[NodeProto]) -> dic
     stored = constant_values(editor.model, [node.input[0] for node in nodes if _is_stored(scope, node)])
     for node in nodes:
         found = scope.parameters(node)
-        if node.name in done or found.scale is None:
+        if node.name in done:
             continue
         done.update(member.name for member in _pair(scope, node))
         centred = found.codes == "uint8" and bool((found.zeros == INT8_MAX + 1).all())
         lowest, highest = real_range(found)
         scale = found.scales if centred else np.maximum(-lowest, highest) / INT8_MAX
-        _set_parameters(editor, scope, node, scale.reshape(found.scale.shape))
+        _set_parameters(editor, scope, node, scale)
         if _is_stored(scope, node):
             _recode(editor, scope, node, stored[node.input[0]], scale)
         elif node.op_type == Q and (clamped := clamps.restore(editor, node, node.input[0])) != node.input[0]:

@@ -1,6 +1,6 @@
 """Checks a Q/DQ graph, without TensorRT, for what a builder refuses, runs in float or gets wrong in silence."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -26,24 +26,27 @@ FLOAT_TYPES = ("float32", "float16", "bfloat16")
 SAME_TYPE_OPS = (*WEIGHTED_OPS, "Add", "Sub", "Mul", "Div", "Concat", "Sum", "Max", "Min")
 NOT_IN_RTX = ("NonMaxSuppression", "NonZero")
 LARGEST_TOPK = 3840
+LARGEST_SUBNORMAL = float(np.nextafter(np.finfo(np.float32).tiny, np.float32(0)))
 
 
 def lint(model: Model, specs: Specs | None = None, target: Target | None = None) -> list[Finding]:
     """Errors first, each kind in running order. A target with another runtime gets only the general rules."""
     runtime = (target or Target()).runtime
-    checks = (*GENERAL, *TENSORRT) if runtime.startswith("tensorrt") else GENERAL
-    checks += GPU if runtime == "tensorrt" else ()
+    checks = defaultdict(list)
+    for check, runtimes, roles in CHECKS:
+        for role in roles if runtimes is None or runtime in runtimes else ():
+            checks[role].append(check)
     main = Scope.of(model, specs)
     findings = [
         # Repairs reach the main graph only.
         finding if scope is main else replace(finding, fixable=False)
         for scope in main.with_nested()
         for node in scope.nodes
-        for check in checks
+        for check in checks[_role(scope, node)]
         for finding in check(scope, node)
     ]
     findings += tail_findings(model, main, outputs_expected=runtime != "tensorrt")
-    if runtime.startswith("tensorrt"):
+    if runtime in TENSORRT:
         findings += _fixed_reshapes(model, main)
     return sorted(findings, key=lambda finding: finding.severity)
 
@@ -61,27 +64,30 @@ def name_findings(graph: GraphProto) -> list[Finding]:
     ]
 
 
-def _speaks_for_pair(scope: Scope, node: NodeProto) -> bool:
-    """A fault that a Q and its DQ share is reported once, on the Q."""
+def _role(scope: Scope, node: NodeProto) -> str:
+    """A DQ that repeats its Q's parameters is a "repeat", so that a fault of the pair is reported once."""
     if node.op_type != DQ:
-        return node.op_type == Q
+        return "pair" if node.op_type == Q else "layer" if node.op_type in WEIGHTED_OPS else "other"
     quantize = scope.quantizer_of(node)
-    return quantize is None or list(quantize.input[1:]) != list(node.input[1:])
+    if quantize is None or len(quantize.input) != len(node.input):
+        return "pair"
+    if quantize.input[1:] == node.input[1:]:
+        return "repeat"
+    own = scope.parameters(node)
+    return "repeat" if own.scale is not None and own.undoes(scope.parameters(quantize)) else "pair"
 
 
 def _scale_values(scope: Scope, node: NodeProto) -> Findings:
-    if not _speaks_for_pair(scope, node):
-        return
     found = scope.parameters(node)
     # GPUs flush smaller numbers to zero. A bias scale is a product of two scales and is never used alone.
-    least = 0 if found.codes == "int32" else np.finfo(np.float32).tiny / 2
+    least = 0 if found.codes == "int32" else LARGEST_SUBNORMAL
     wrong = found.scales[~(np.isfinite(found.scales) & (found.scales > least))]
     if wrong.size:
         yield error("scale-value", node.name, f"It has the scale {wrong[0]:g}, which is no positive, normal number.")
 
 
 def _scale_counts(scope: Scope, node: NodeProto) -> Findings:
-    if not is_qdq(node) or (found := scope.parameters(node)).scale is None or found.blocked:
+    if (found := scope.parameters(node)).scale is None or found.blocked:
         return
     count, shape = found.scales.size, scope.spec(node.input[0]).shape
     if found.zeros.size != count or not count or (count > 1 and found.scale.ndim > 1):
@@ -96,7 +102,7 @@ def _scale_counts(scope: Scope, node: NodeProto) -> Findings:
 
 def _pairs_agree(scope: Scope, node: NodeProto) -> Findings:
     if node.op_type == DQ and (quantize := scope.quantizer_of(node)):
-        own, other = scope.parameters(node), scope.home(quantize.output[0]).parameters(quantize)
+        own, other = scope.parameters(node), scope.parameters(quantize)
         if own.scale is not None and other.scale is not None and not own.undoes(other):
             message = f"Its scale or zero point differs from that of {quantize.name!r}, so values come out rescaled."
             yield error("scale-mismatch", node.name, message)
@@ -110,8 +116,8 @@ def needed_opset(scope: Scope, node: NodeProto) -> int:
 
 
 def _opset(scope: Scope, node: NodeProto) -> Findings:
-    if not node.domain and _speaks_for_pair(scope, node) and (needed := needed_opset(scope, node)) > scope.opset:
-        yield error("opset", node.name, f"Its form needs opset {needed}, and the model has {scope.opset}.")
+    if not node.domain and (needed := needed_opset(scope, node)) > scope.opset:
+        yield error("opset", node.name, f"Its form needs opset {needed}, and the model has {scope.opset}.", True)
 
 
 def _float_inputs(scope: Scope, node: NodeProto) -> Findings:
@@ -125,8 +131,7 @@ def _operand_types(scope: Scope, node: NodeProto) -> Findings:
 
 
 def _quantized_operands(scope: Scope, node: NodeProto) -> dict[int, Origin]:
-    names = node.input[:2] if node.op_type in WEIGHTED_OPS else []
-    return {port: origin for port, name in enumerate(names) if (origin := scope.origin(name))}
+    return {port: origin for port, name in enumerate(node.input[:2]) if (origin := scope.origin(name))}
 
 
 def _weight_axes(scope: Scope, node: NodeProto) -> Findings:
@@ -140,19 +145,17 @@ def _weight_axes(scope: Scope, node: NodeProto) -> Findings:
 
 
 def _constant_parameters(scope: Scope, node: NodeProto) -> Findings:
-    if _speaks_for_pair(scope, node) and (
-        late := [name for name in node.input[1:] if name and not scope.is_constant(name)]
-    ):
+    if late := [name for name in node.input[1:] if name and not scope.is_constant(name)]:
         yield error(
             "scale-not-constant", node.name, f"{late[0]!r} is known only at run time, which crashes the builder."
         )
 
 
 def _code_types(scope: Scope, node: NodeProto) -> Findings:
-    if not _speaks_for_pair(scope, node):
-        return
     found, constant = scope.parameters(node), scope.is_constant(node.output[0])
-    repairable = constant or scope.is_closed_pair(node)
+    if found.codes == "int8" and optional_input(node, 2) and not found.zeros.any():
+        return
+    repairable = found.scale is not None and (constant or scope.is_closed_pair(node))
     if found.codes == "int32":
         yield error("integer-bias", node.name, "It dequantizes INT32, which TensorRT's parser refuses.", constant)
     elif found.codes not in TENSORRT_CODES:
@@ -166,7 +169,9 @@ def _code_types(scope: Scope, node: NodeProto) -> Findings:
     elif found.codes == "uint8" and (optional_input(node, 2) or scope.quantizer_of(node) is None):
         yield error("zero-point", node.name, "It is UINT8, which TensorRT silently treats as INT8.", repairable)
     elif found.codes == "int8" and not optional_input(node, 2):
-        yield warning("missing-zero-point", node.name, "It has no zero point, which TensorRT 8.6 needs.", True)
+        yield warning(
+            "missing-zero-point", node.name, "It has no zero point, which TensorRT 8.6 needs.", found.scale is not None
+        )
 
 
 def _activation_scales(scope: Scope, node: NodeProto) -> Findings:
@@ -221,7 +226,7 @@ def _transposed_convs(scope: Scope, node: NodeProto) -> Findings:
 
 def _fp32_islands(scope: Scope, node: NodeProto) -> Findings:
     """FP16 ── Cast ── Conv ── Cast ── FP16"""
-    if node.op_type not in WEIGHTED_OPS or scope.type_name(node.output[0]) != "float32":
+    if scope.type_name(node.output[0]) != "float32":
         return
     before = [scope.producer(name) for name in node.input[:2] if not scope.is_constant(name)]
     after = scope.readers(node.output[0])
@@ -235,7 +240,7 @@ def _fp32_islands(scope: Scope, node: NodeProto) -> Findings:
 def _operators(scope: Scope, node: NodeProto) -> Findings:
     if is_integer_operator(node):
         yield error("operator-format", node.name, f"TensorRT's parser refuses {node.op_type}.")
-    elif (is_plugin(node) or node.domain in ("com.microsoft", "ai.onnx.ml")) and not is_qdq(node):
+    elif is_plugin(node) or node.domain in ("com.microsoft", "ai.onnx.ml"):
         yield warning("plugin", node.name, f"{node.op_type!r} is no standard operator, so it needs a plugin.")
     elif node.op_type in NOT_IN_RTX:
         yield warning("rtx-operator", node.name, f"TensorRT-RTX cannot build {node.op_type}.")
@@ -256,10 +261,24 @@ def _fixed_reshapes(model: Model, scope: Scope) -> Findings:
             yield warning("fixed-reshape", node.name, message)
 
 
-GENERAL: tuple[Check, ...] = (
-    *(_scale_values, _scale_counts, _pairs_agree, _opset),
-    *(_float_inputs, _operand_types, _weight_axes),
+# Each check, with the runtimes that it is for (None: all) and the nodes that it looks at. The DLA takes its scales
+# from a calibration cache, so where the Q/DQ stands decides nothing there.
+TENSORRT, GPU = ("tensorrt", "tensorrt-dla"), ("tensorrt",)
+CHECKS: tuple[tuple[Check, tuple[str, ...] | None, tuple[str, ...]], ...] = (
+    (_scale_values, None, ("pair",)),
+    (_scale_counts, None, ("pair", "repeat")),
+    (_pairs_agree, None, ("pair",)),
+    (_opset, None, ("pair",)),
+    (_float_inputs, None, ("pair",)),
+    (_operand_types, None, ("layer", "other")),
+    (_weight_axes, None, ("layer",)),
+    (_constant_parameters, TENSORRT, ("pair",)),
+    (_code_types, TENSORRT, ("pair",)),
+    (_activation_scales, TENSORRT, ("layer",)),
+    (_operand_codes, TENSORRT, ("layer",)),
+    (_operators, TENSORRT, ("layer", "other")),
+    (_half_quantized, GPU, ("layer",)),
+    (_across_subgraphs, GPU, ("layer",)),
+    (_transposed_convs, GPU, ("layer",)),
+    (_fp32_islands, GPU, ("layer",)),
 )
-TENSORRT: tuple[Check, ...] = (_constant_parameters, _code_types, _activation_scales, _operand_codes, _operators)
-# The DLA takes its scales from a calibration cache, so where the Q/DQ stands decides nothing there.
-GPU: tuple[Check, ...] = (_half_quantized, _across_subgraphs, _transposed_convs, _fp32_islands)

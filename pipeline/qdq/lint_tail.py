@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from onnx import NodeProto
 
 from pipeline.core.model import Model
-from pipeline.core.plan import WEIGHTED_OPS
 from pipeline.qdq.findings import Finding, error, warning
 from pipeline.qdq.scope import DQ, MOVING_OPS, Q, Scope, is_qdq
 from pipeline.qdq.tail import find_tail
@@ -13,6 +12,8 @@ from pipeline.qdq.tail import find_tail
 CARRYING_OPS = (*MOVING_OPS, Q, DQ, "Concat")
 # With a coarser step, scores in 0..1 have fewer levels than a ranking of detections needs.
 COARSEST_SCORE_STEP = 1 / 64
+# Before the grid is added a box is an offset of about one cell; this step is a pixel at the usual largest stride.
+COARSEST_OFFSET_STEP = 1 / 32
 
 
 def tail_findings(model: Model, scope: Scope, outputs_expected: bool) -> Iterator[Finding]:
@@ -24,12 +25,13 @@ def tail_findings(model: Model, scope: Scope, outputs_expected: bool) -> Iterato
         step = scope.parameters(model.node[quantize]).scales.max()
         message = f"It joins scores in 0..1 with larger values, and {quantize!r} rounds all to steps of {step:.3g}."
         yield error("mixed-concat", concat, message, scope.is_closed_pair(model.node[quantize]))
-    decoded = _decoded_tensors(model, decode)
+    decoded, leaving = _decoded_tensors(model, decode), _leaving_tensors(model)
     for node in model.nodes:
         if node.op_type != Q or node.name not in decode or node.name in mixed:
             continue
         fixable = scope.is_closed_pair(node)
-        if node.input[0] in decoded and not _feeds_layer(scope, node):
+        coarse = scope.parameters(node).scales.max(initial=0) > COARSEST_OFFSET_STEP
+        if node.input[0] in decoded and (coarse or node.output[0] in leaving):
             message = f"It rounds {node.input[0]!r}, in the arithmetic that decodes boxes and scores."
             yield error("decode-tail", node.name, message, fixable)
         elif node.input[0] in decoded or not outputs_expected:
@@ -53,10 +55,7 @@ def mixed_quantizers(model: Model, scope: Scope) -> dict[str, str]:
             joined.update(dict.fromkeys(node.output, earlier[0]))
         elif scores.intersection(data):
             joined[node.output[0]] = node.name
-    leaving = set(model.output_names)
-    for node in reversed(model.nodes):
-        if leaving.intersection(node.output):
-            leaving.update(_carried(node))
+    leaving = _leaving_tensors(model)
     return {
         node.name: joined[node.input[0]]
         for node in model.nodes
@@ -89,8 +88,10 @@ def _is_bias(model: Model, node: NodeProto, decode: frozenset[str]) -> bool:
     )
 
 
-def _feeds_layer(scope: Scope, quantize: NodeProto) -> bool:
-    readers = (
-        reader for dequantize in scope.readers(quantize.output[0]) for reader in scope.readers(dequantize.output[0])
-    )
-    return any(reader.op_type in WEIGHTED_OPS for reader in readers)
+def _leaving_tensors(model: Model) -> set[str]:
+    """Those whose values reach an output as they are."""
+    leaving = set(model.output_names)
+    for node in reversed(model.nodes):
+        if leaving.intersection(node.output):
+            leaving.update(_carried(node))
+    return leaving

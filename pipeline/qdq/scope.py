@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import onnx
@@ -56,7 +56,7 @@ class Parameters:
         """A scale that was cast to FP16 on one side only still counts as the same."""
         if self.scales.shape != other.scales.shape or not np.array_equal(self.zeros, other.zeros):
             return False
-        return bool(np.allclose(self.scales, other.scales, rtol=1e-3, atol=0, equal_nan=True))
+        return self.scale is other.scale or np.allclose(self.scales, other.scales, rtol=1e-3, atol=0, equal_nan=True)
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Scope:
 
     def type_name(self, tensor: str) -> str:
         dtype = self.spec(tensor).dtype
-        return "" if dtype is None else dtype.name
+        return "" if dtype is None else _name_of(dtype)
 
     def is_constant(self, tensor: str) -> bool:
         """Computed from constants alone."""
@@ -147,7 +147,7 @@ class Scope:
                 self.value(optional_input(node, 1)),
                 zero,
                 attribute(node, "axis", 1),
-                self._codes(node) if zero is None else zero.dtype.name,
+                self._codes(node) if zero is None else _name_of(zero.dtype),
                 attribute(node, "block_size", 0) > 0,
             )
         return self._parameters[node.output[0]]
@@ -200,7 +200,8 @@ class Scope:
             if tensor in self.outputs:
                 return []
             for reader in self.readers(tensor):
-                if reader.op_type in MOVING_OPS and reader.input[0] == tensor:
+                # Padding the codes is not padding the values that they stand for.
+                if reader.op_type in MOVING_OPS and reader.op_type != "Pad" and reader.input[0] == tensor:
                     pending += filter(None, reader.output)
                 elif reader.op_type != DQ or not self.parameters(reader).undoes(found):
                     return []
@@ -256,6 +257,12 @@ def weight_axis(layer: NodeProto, port: int, rank: int) -> int:
     if layer.op_type == "Gemm" and not port:
         return int(attribute(layer, "transA", 0))
     return 0 if layer.op_type == "Conv" or attribute(layer, "transB", 0) else 1
+
+
+@cache
+def _name_of(dtype: np.dtype) -> str:
+    """NumPy builds the name anew each time, which is slow."""
+    return dtype.name
 
 
 def _with_inner_types(model: Model) -> GraphProto:

@@ -227,7 +227,7 @@ GOOD = {
 
 
 def detector(*quantized, stored_strides=False):
-    """Boxes and scores decoded into one output, with Q/DQ on the named tensors: logits, boxes, scores, output."""
+    """Boxes and scores decoded into one output, with Q/DQ on the named tensors: logits, offsets, boxes, scores, output."""
     net = Net()
 
     def maybe(name, tensor, scale):
@@ -237,7 +237,8 @@ def detector(*quantized, stored_strides=False):
     logits = maybe("logits", conv(net, features), 0.06)
     strides = np.full((1, 16, 1, 1), 64.0)
     strides = stored_weight(net, strides) if stored_strides else net.const(strides)
-    boxes = maybe("boxes", net.op("Mul", logits, strides), 3.0)
+    offsets = maybe("offsets", net.op("Tanh", logits), 1 / 127)
+    boxes = maybe("boxes", net.op("Mul", offsets, strides), 0.5)
     scores = maybe("scores", net.op("Sigmoid", conv(net, features)), 1 / 127)
     return net.output(maybe("output", net.op("Concat", boxes, scores, axis=1), 3.0))
 
@@ -266,6 +267,12 @@ def beside_conv(op, *constants, **attributes):
     return net.output(
         results[0] if isinstance(results, list) else results, None, np.int64 if op == "NonZero" else np.float32
     )
+
+
+def suppression():
+    net = one_conv()
+    kept = net.op("NonMaxSuppression", net.input("boxes", (1, 9, 4)), net.input("scores", (1, 2, 9)), net.ints([5]))
+    return net.output(kept, None, np.int64)
 
 
 def unsigned_weight(zero):
@@ -308,6 +315,7 @@ BAD = {
     "operator format": (operator_format, "operator-format", "refused"),
     "scale as input": (scale_as_input, "scale-not-constant", None),
     "per channel at opset 11": (lambda: one_conv(11), "opset", "int8"),
+    "fp16 at opset 17": (lambda: typed(opset=17), "opset", "int8"),
     "scale of shape [1]": (lambda: one_conv(scale=[0.03]), "scale-shape", "fp32"),
     "per-channel activation": (lambda: one_conv(scale=[0.03] * 16, axis=1), "per-channel-activation", "fp32"),
     "conv weight on axis 1": (lambda: with_kernel(lambda net: weight(net, axis=1)), "weight-axis", "fp32"),
@@ -333,7 +341,9 @@ DOUBTFUL = {
         "missing-zero-point",
         "int8",
     ),
+    "quantized offsets": (lambda: detector("offsets"), "decode-tail", "int8"),
     "quantized logits": (lambda: detector("logits"), "decode-tail", "int8"),
+    "NonMaxSuppression": (suppression, "rtx-operator", "refused"),
     "NonZero": (lambda: beside_conv("NonZero"), "rtx-operator", "refused"),
     "large TopK": (lambda: beside_conv("TopK", [5000], outputs=2), "topk-limit", "refused"),
     "unknown operator": (lambda: beside_conv("Mystery", domain="custom"), "plugin", "refused"),

@@ -19,8 +19,10 @@ SAME_ARITHMETIC = (
 NEARLY_THE_SAME = (
     *("zero point 3", "uint8 0", "uint8 weight 110", "deleted Relu", "quantized logits", "quantized scores"),
     *("conv weight on axis 1", "stored weight on axis 1", "matmul reduction axis", "gemm reduction axis"),
-    *("quantized boxes", "boxes joined with scores"),
+    *("quantized offsets", "quantized boxes", "boxes joined with scores"),
 )
+# ONNX Runtime refuses or misreads these before their repair.
+UNRUNNABLE = ("no zero point", "axis left out", "per channel at opset 11", "fp16 at opset 17")
 CASES = BAD | DOUBTFUL
 
 
@@ -30,7 +32,7 @@ def test_what_is_called_fixable_is_fixed(name):
     before, digest = lint(model), model.digest
     repaired, changes = repair(model)
     assert lint(repaired) == [finding for finding in before if not finding.fixable]
-    assert bool(changes) == (name in (*SAME_ARITHMETIC, *NEARLY_THE_SAME, "no zero point", "axis left out"))
+    assert bool(changes) == (name in (*SAME_ARITHMETIC, *NEARLY_THE_SAME, *UNRUNNABLE))
     assert (repaired.inputs, repaired.outputs, model.digest) == (model.inputs, model.outputs, digest)
 
 
@@ -45,7 +47,13 @@ def test_a_change_says_truly_whether_the_arithmetic_changes(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "meant"), [("no zero point", foreign.one_conv), ("boxes joined with scores", foreign.detector)]
+    ("name", "meant"),
+    [
+        ("no zero point", foreign.one_conv),
+        ("per channel at opset 11", foreign.one_conv),
+        ("fp16 at opset 17", foreign.typed),
+        ("boxes joined with scores", foreign.detector),
+    ],
 )
 def test_the_repaired_model_is_the_one_that_was_meant(name, meant):
     net = CASES[name][0]()
