@@ -97,7 +97,7 @@ def _image_files(names: list[Path], path: Path, recipe: Recipe) -> list[Path]:
             if any(hits):
                 best = [folder for folder, count in zip(folders, hits, strict=True) if count == max(hits)]
                 folder = _the_one(best, path, spell(probed[0]))
-                return [folder / spell(name) for name in names]
+                return [folder.absolute() / spell(name) for name in names]
     raise InputError(f"Cannot find {names[0]} and the other images of {path}. Give their folder with --images.")
 
 

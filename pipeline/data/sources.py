@@ -38,6 +38,7 @@ def open_source(path: Path, model: Model, recipe: Recipe, split: Split, labels: 
         path = Path(script[1])
     if not exists(path):
         raise InputError(f"{path} does not exist. Give --{split} {FORMS}.")
+    path = path.absolute()  # a Dask worker has its own working directory
     if path.is_dir():
         return _open_folder(path, model, recipe, split, labels)
     if script:

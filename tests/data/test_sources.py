@@ -79,9 +79,12 @@ def test_each_file_is_hashed_once(images, monkeypatch):
     assert rest.spread(2).fingerprint() != held.fingerprint() and len(hashed) == 5
 
 
-def test_a_source_can_be_sent_to_another_process(images):
-    source = opened(images).subset([3, 0])
-    assert samples_of(pickle.loads(pickle.dumps(source))) == samples_of(source)
+def test_a_source_can_be_sent_to_a_process_in_another_folder(images, monkeypatch):
+    monkeypatch.chdir(images.parent)
+    source = opened(Path(images.name)).subset([3, 0])
+    expected, sent = samples_of(source), pickle.dumps(source)
+    monkeypatch.chdir(images)
+    assert samples_of(pickle.loads(sent)) == expected
 
 
 def test_what_is_no_data_is_named(tmp_path, images):
