@@ -1,0 +1,48 @@
+"""feeds.py MODEL DATA FOLDER OPTIONS: writes what the peers and the floor read.
+
+That is the calibration data, preprocessed by trt-pipeline, as one .npz a batch; a copy of the model; and index.json.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from pipeline.core.errors import PipelineError
+from pipeline.core.model_file import load_model
+from pipeline.core.recipe_file import make_recipe
+from pipeline.data.sources import open_source
+
+
+def copy_model(path: Path, folder: Path) -> None:
+    """As it came, with its external data: the peers get no help from our loader."""
+    tensors = onnx.load(path, load_external_data=False).graph.initializer
+    locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    for source, name in [(path, "model.onnx"), *((path.parent / location, location) for location in locations)]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, folder / name)
+
+
+def write_feeds(model_path: Path, data: Path, folder: Path, options: dict[str, str]) -> None:
+    recipe, model = make_recipe(**options), load_model(model_path)
+    whole = open_source(data, model, recipe, "calib", labels=False)
+    source = whole.spread(recipe.max_samples) if recipe.max_samples else whole
+    images = []
+    for index, batch in enumerate(source):
+        np.savez(folder / f"{index:07}.npz", *batch.feed.values())
+        images.append([str(sample.image) for sample in (batch.samples * (1 + batch.padding))][: whole.rows])
+    copy_model(model_path, folder / "model")
+    preprocessing = whole.preprocessing and whole.preprocessing.to_json()
+    inputs = [spec.name for spec in model.inputs]
+    index_values = {"samples": len(source), "inputs": inputs, "preprocessing": preprocessing, "images": images}
+    (folder / "index.json").write_text(json.dumps(index_values), "utf-8")
+
+
+if __name__ == "__main__":
+    try:
+        write_feeds(Path(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]), json.loads(sys.argv[4]))
+    except PipelineError as error:
+        sys.exit(str(error))

@@ -1,0 +1,133 @@
+"""What can be benchmarked, and the command and environment of each row."""
+
+import fnmatch
+import json
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from benchmarking.measure import Command, Failed, Measurement, last_line, run_logged
+from pipeline.core.recipe import Technique
+
+HERE = Path(__file__).parent
+TRT_PIPELINE = (sys.executable, "-c", "import sys; from pipeline.cli import main; sys.exit(main())")
+REQUIREMENTS = {"modelopt": ("nvidia-modelopt[onnx]",), "onnxruntime": ("onnxruntime", "onnx", "sympy")}
+DISTRIBUTIONS = {"ours": "trt-pipeline", "modelopt": "nvidia-modelopt"}
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    tool: Literal["floor", "ours", "modelopt", "onnxruntime"]
+    arguments: tuple[str, ...] = ()
+
+
+EXCLUDING = Row("modelopt-excluding", "ModelOpt, max, chosen nodes float", "modelopt", ("--method", "max"))
+ALL_ROWS = (
+    Row("floor", "Floor: decode and one float forward pass", "floor"),
+    Row("fast", "trt-pipeline, fast", "ours", ("--effort", "fast")),
+    Row("standard", "trt-pipeline, standard", "ours"),
+    Row("standard-fp16", "trt-pipeline, standard, FP16 remainder", "ours", ("--float", "fp16")),
+    *(Row(f"without-{name}", f"standard without {name}", "ours", ("--without", name)) for name in get_args(Technique)),
+    Row("modelopt-max", "ModelOpt, max", "modelopt", ("--method", "max")),
+    Row("modelopt-entropy", "ModelOpt, entropy (its default)", "modelopt", ("--method", "entropy")),
+    EXCLUDING,
+    Row("onnxruntime", "ONNX Runtime, min-max, default operators", "onnxruntime"),
+    Row("onnxruntime-weighted", "ONNX Runtime, min-max, Conv, Gemm and MatMul", "onnxruntime", ("--weighted-only",)),
+)
+USUAL_ROWS = ["floor", "fast", "standard", "modelopt-*", "onnxruntime*"]
+
+
+def select_rows(patterns: Sequence[str], with_exclusions: bool) -> list[Row]:
+    offered = {row.name: row for row in ALL_ROWS if with_exclusions or row is not EXCLUDING}
+    if unknown := [pattern for pattern in patterns if not fnmatch.filter(offered, pattern)]:
+        raise Failed(
+            f"No row is called {unknown[0]}. Choose from {', '.join(offered)}; with --exclude, {EXCLUDING.name}."
+        )
+    return [row for name, row in offered.items() if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+
+
+@dataclass
+class Bench:
+    model: Path
+    calib: Path
+    val: Path | None
+    work: Path
+    data_options: dict[str, str]
+    pythons: dict[str, Path | None]
+    exclude: list[str]
+
+    @property
+    def feeds(self) -> Path:
+        return self.work / "feeds"
+
+    @property
+    def data_flags(self) -> list[str]:
+        return [word for key, value in self.data_options.items() for word in (f"--{key}", value)]
+
+    def folder(self, row: Row) -> Path:
+        return self.work / "rows" / row.name
+
+    def candidate(self, row: Row) -> Path:
+        return self.folder(row) / "quantized" / "model.int8.onnx"
+
+    def log(self, row: Row, step: str) -> Path:
+        return self.folder(row) / f"{step}.log"
+
+    def prepare(self) -> int:
+        """Writes the preprocessed data for the peers, and returns the number of samples."""
+        _empty(self.feeds)
+        command: Command = [sys.executable, HERE / "feeds.py", self.model, self.calib, self.feeds]
+        run_logged([*command, json.dumps(self.data_options)], self.work / "feeds.log")
+        return int(json.loads((self.feeds / "index.json").read_text("utf-8"))["samples"])
+
+    def measure(self, row: Row) -> Measurement:
+        """With status 1 trt-pipeline missed its budget: a model that it wrote all the same still counts."""
+        log = self.log(row, "quantize")
+        measured = run_logged(self._fresh_command(row), log, (0, 1) if row.tool == "ours" else (0,))
+        if row.tool != "floor" and not self.candidate(row).is_file():
+            raise Failed(f"no model was written: {last_line(log)} ({log})")
+        return measured
+
+    def _fresh_command(self, row: Row) -> Command:
+        """Empties the row's folder, so that nothing is reused, and makes ready all that is not to be timed."""
+        _empty(self.folder(row))
+        out = self.candidate(row)
+        if row.tool == "floor":
+            return [sys.executable, HERE / "floor.py", self.model, self.feeds]
+        if row.tool == "ours":
+            paths: Command = [self.model, "--calib", self.calib, "--out", out.parent]
+            return [*TRT_PIPELINE, "quantize", *paths, *self.data_flags, *row.arguments]
+        copy = shutil.copytree(self.feeds / "model", out.parent) / "model.onnx"  # ModelOpt can rewrite its input
+        exclusions = ["--exclude", *self.exclude] if row is EXCLUDING else []
+        return [self.python(row.tool), HERE / "peer.py", row.tool, copy, self.feeds, out, *row.arguments, *exclusions]
+
+    def python(self, tool: str) -> Path:
+        """The interpreter that was given, or that of an environment which is made on first use."""
+        if given := self.pythons.get(tool):
+            return given
+        home = self.work / "environments" / tool
+        python, ready, log = home / "bin" / "python", home / "ready", home.with_suffix(".log")
+        if not ready.exists():
+            print(f"Installing {' '.join(REQUIREMENTS[tool])} in {home}", file=sys.stderr)
+            run_logged([sys.executable, "-m", "venv", "--clear", home], log)
+            run_logged([python, "-m", "pip", "install", *REQUIREMENTS[tool]], log)
+            ready.touch()
+        return python
+
+    def version(self, row: Row) -> str:
+        name = DISTRIBUTIONS.get(row.tool)
+        code = f"import importlib.metadata as m; print(m.version({name!r}))"
+        code = code if name else "import onnxruntime; print(onnxruntime.__version__)"  # it has several distributions
+        log = self.log(row, "version")
+        found = run_logged([sys.executable if row.tool == "ours" else self.python(row.tool), "-c", code], log, (0, 1))
+        return "unknown" if found.status else last_line(log)
+
+
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
