@@ -13,7 +13,7 @@ from pipeline.core.plan import QUANTIZED
 
 LOG_LAYER = re.compile(
     r"Name: (?P<name>.*?), LayerType: (?P<kind>\w+), Inputs: \[(?P<inputs>.*?)\], Constants: \[(?P<constants>.*?)\], "
-    r"Outputs: \[(?P<outputs>.*?)\], TacticName: .*?, StreamId: \d+, (?:\w+: \w+, )*Metadata: ?(?P<metadata>.*)",
+    r"Outputs: \[(?P<outputs>.*?)\], TacticName: .*?, StreamId: \d+,.*? Metadata: ?(?P<metadata>.*)",
     re.DOTALL,
 )
 LOG_PORT = re.compile(r"\{ Name: (.*?), Dimensions: \[([-\d,]*)\],.*?Datatype: (\w+)", re.DOTALL)
