@@ -15,14 +15,14 @@ from pipeline.data.classes import metadata_names
 from pipeline.tasks.classify import Classify
 from pipeline.tasks.detect import Detect
 from pipeline.tasks.embed import Embed
-from pipeline.tasks.heads import FinalHead, Head
+from pipeline.tasks.heads import FinalHead, Frame, Head
 from pipeline.tasks.layouts import Hints, find_head, find_prototypes
 from pipeline.tasks.sections import find_sections, origin
+from pipeline.tasks.selections import NMS, find_selections, runs_any
 from pipeline.tasks.shapes import Boxes, Keypoints, Masks
 from pipeline.tasks.task import Task
 
 DETECTOR_TASKS = ("detect", "segment", "pose")
-SELECTING_OPS = frozenset({"NonMaxSuppression"})
 LINEAR_OPS = frozenset({"Gemm", "MatMul", "Conv", "Add"})
 PROBABILITY_OPS = frozenset({"Softmax", "Sigmoid"})
 SOFTMAX_OPS = frozenset({"Softmax", "LogSoftmax"})
@@ -57,7 +57,8 @@ def choose_task(model: Model, outputs: Arrays, recipe: Recipe, source: Source | 
             f"--task {recipe.task} needs {EXPECTED[str(recipe.task)]}, but {model.label} gives {shapes}. "
             "Use --task raw, or judge it with your own --metric."
         )
-    return replace(task, sections=find_sections(model), class_names=signs.class_names(getattr(task, "classes", None)))
+    names = signs.class_names(getattr(task, "classes", None))
+    return replace(task, sections=find_sections(model), selections=find_selections(model), class_names=names)
 
 
 @dataclass
@@ -97,7 +98,7 @@ class _Signs:
             return None
         for shape, extras, prototypes in self._shapes():
             head = find_head(self.outputs, Hints(len(self.model_names) or None, extras))
-            if head is not None and self._is_detector(head) and self._has_extras(head, extras):
+            if head is not None and self._is_detector(head) and self._frames(head)[0].extras.shape[1] == extras:
                 classes = getattr(head, "classes", len(self.model_names) or None)
                 if self.model_names and classes != len(self.model_names):
                     raise InputError(
@@ -119,23 +120,21 @@ class _Signs:
                 return [*tries, (Keypoints(points, dimensions), points * dimensions, None)]
         labelled = next((each.keypoints for each in self.sample.instances or () if each.keypoints), None)
         points = len(labelled) // 3 if labelled else 17
-        return [*tries, (Boxes(), 0, None), (Keypoints(points, 3), points * 3, None)][:: -1 if self._posed else 1]
+        plain, posed = (Boxes(), 0, None), (Keypoints(points, 3), points * 3, None)
+        return [posed] if self.declared == "pose" else [*tries, plain, posed]
 
-    @property
-    def _posed(self) -> bool:
-        return self.declared == "pose"
-
-    def _has_extras(self, head: Head, extras: int) -> bool:
-        return all(head.read(self.outputs, i)[3].shape[1] == extras for i in range(head.images(self.outputs)))
+    def _frames(self, head: Head) -> list[Frame]:
+        return head.frames(self.outputs, (1, 1))
 
     def _is_detector(self, head: Head) -> bool:
         stated = self.declared is not None or (self.model_names and "stride" in self.model.metadata)
         if stated or self.sample.instances is not None or self.recipe.preprocess == "yolo":
             return True
         if isinstance(head, FinalHead):
-            return self.images or any(node.op_type in SELECTING_OPS for node in self.model.nodes)
+            suppresses = any(runs_any(node, {NMS}) for node in self.model.nodes)
+            return suppresses or (self.images and head.length_axis(head.boxes) == 1)  # [1, 6] may be logits
         # Any table of probabilities, a text recognizer's for one, would pass for boxes in shares of the input.
-        return self.images and not head.normalized and len(head.read(self.outputs, 0)[0]) >= FEWEST_ANCHORS
+        return self.images and not head.normalized and len(self._frames(head)[0].boxes) >= FEWEST_ANCHORS
 
     def embedder(self) -> Task | None:
         forced = self.declared == "embed"

@@ -33,7 +33,7 @@ def match(frame: Frame, found: Detections, sample: Sample, shape: Boxes) -> Matc
     wrong = np.full((np.count_nonzero(~present), OVERLAPS), WRONG)
     pieces = [Matches(found.classes[~present], found.scores[~present], wrong, np.zeros(0))]
     if truths:
-        results = _results(frame, Detections(*(column[present] for column in found)), sample, shape)
+        results = _results(frame, found.take(present), sample, shape)
         size = sample.geometry.original_size if sample.geometry else frame.input_size
         pieces += _evaluate(truths, results, size, shape)
     columns = zip(zip(*pieces, strict=True), (np.int32, np.float32, np.int8, np.int32), strict=True)
@@ -61,7 +61,7 @@ def average_precision(matches: Matches, classes: int) -> np.ndarray:
 def _best_of_each_class(found: Detections, limit: int) -> Detections:
     order = np.argsort(found.classes, kind="stable")
     kept = order[np.arange(len(order)) - np.searchsorted(found.classes[order], found.classes[order]) < limit]
-    return Detections(*(column[kept] for column in found))
+    return found.take(kept)
 
 
 def _results(frame: Frame, found: Detections, sample: Sample, shape: Boxes) -> list[dict[str, Any]]:

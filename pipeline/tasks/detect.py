@@ -14,6 +14,7 @@ from pipeline.tasks.expected_ap import ObjectTable, losses, precision_and_recall
 from pipeline.tasks.frame_parts import frame_parts
 from pipeline.tasks.heads import FinalHead, Frame, Head, ListHead
 from pipeline.tasks.objects import Objects, joined, pair_objects
+from pipeline.tasks.selections import equal_but_for
 from pipeline.tasks.shapes import Boxes, Keypoints
 from pipeline.tasks.task import POINTS, AtConfidence, Measure, Part, Scoring, Shown, Task, ratio
 from pipeline.tasks.weighted_ap import WeightedAp
@@ -49,13 +50,9 @@ class Detect(Task):
         return isinstance(self.head, FinalHead)
 
     def fits(self, output: str, reference: tuple[int, ...], candidate: tuple[int, ...]) -> bool:
-        """The number of final detections may differ."""
-        if not self._final or output not in self.decoded or output == self.head.prototypes or len(reference) < 2:
-            return reference == candidate
-        axis = 0 if isinstance(self.head, ListHead) else 1
-        if output == getattr(self.head, "count", None) or len(reference) != len(candidate):
-            return reference == candidate
-        return all(size == candidate[index] for index, size in enumerate(reference) if index != axis)
+        if output not in self.decoded:
+            return super().fits(output, reference, candidate)
+        return equal_but_for(self.head.length_axis(output), reference, candidate)
 
     def split(self, arrays: Arrays, batch: Batch) -> list[Arrays]:
         samples = super().split(arrays, batch)

@@ -40,7 +40,8 @@ class Embed(Task):
     def predict(self, outputs: Arrays, feed: Arrays) -> Embedded:
         values = np.atleast_2d(outputs[self.output]).astype(np.float64)
         if self.tokens:
-            real = feed[self.mask] != 0 if self.mask else np.ones(values.shape[:2], bool)
+            masked = self.mask is not None and feed[self.mask].shape == values.shape[:2]
+            real = feed[str(self.mask)] != 0 if masked else np.ones(values.shape[:2], bool)
             values, vectors = values[real], (values * real[..., None]).sum(axis=1)
         else:
             vectors = values.reshape(len(values), -1)

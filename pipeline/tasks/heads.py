@@ -13,6 +13,8 @@ from pipeline.tasks.boxes import from_centres, suppress
 CONFIDENT = 0.25
 MAX_CANDIDATES = 30_000
 MAX_DETECTIONS = 300
+MAX_CLASS = 1 << 13  # garbage in a class column must not size the per-class tables
+IMAGE_PITCH = 1 << 13
 
 
 class Detections(NamedTuple):
@@ -21,6 +23,9 @@ class Detections(NamedTuple):
     rows: np.ndarray
     classes: np.ndarray
     scores: np.ndarray
+
+    def take(self, index: np.ndarray | slice) -> "Detections":
+        return Detections(*(column[index] for column in self))
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,14 @@ class Head(ABC):
     scores: str
     prototypes: str | None = None
     normalized: bool = False  # coordinates are shares of the input's size
+    batched: bool = True
 
     @property
     def outputs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(filter(None, (self.boxes, self.scores, self.prototypes))))
 
     def frames(self, outputs: Arrays, input_size: tuple[int, int]) -> list[Frame]:
-        found = []
+        outputs, found = outputs if self.batched else with_batch_axis(outputs), []
         for image in range(self.images(outputs)):
             boxes, scores, classes, extras = self.read(outputs, image)
             boxes = boxes * np.tile(input_size, 2).astype(np.float32) if self.normalized else boxes
@@ -77,6 +83,10 @@ class Head(ABC):
 
     def images(self, outputs: Arrays) -> int:
         return len(outputs[self.boxes])
+
+    def length_axis(self, output: str) -> int | None:
+        """The output's axis whose size may differ between two runs on one image."""
+        return None
 
     @abstractmethod
     def read(self, outputs: Arrays, image: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray]:
@@ -115,10 +125,13 @@ class SplitHead(Head):
 class FinalHead(Head):
     """Detections that the graph has chosen itself. Their order, and perhaps their number, change with any noise."""
 
+    def length_axis(self, output: str) -> int | None:
+        return None if output == self.prototypes else int(self.batched)
+
     def chosen(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """From rows of box, score, class, extras; without the rows that only pad."""
         table = table[(table[:, 4] > 0) & (table[:, 5] > -0.5)]
-        return table[:, :4], table[:, 4], np.rint(np.minimum(table[:, 5], 1 << 15)).astype(int), table[:, 6:]
+        return table[:, :4], table[:, 4], np.rint(np.minimum(table[:, 5], MAX_CLASS)).astype(int), table[:, 6:]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,9 +149,12 @@ class ListHead(FinalHead):
     def images(self, outputs: Arrays) -> int:
         return 1
 
+    def length_axis(self, output: str) -> int:
+        return 0
+
     def read(self, outputs: Arrays, image: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         table = outputs[self.boxes].astype(np.float32)
-        table[:, [1, 3]] += table[:, :1] * (1 << 13)  # the images of a feed that came whole lie side by side
+        table[:, [1, 3]] += table[:, :1] * IMAGE_PITCH  # the images of a feed that came whole lie side by side
         return self.chosen(table[:, [1, 2, 3, 4, 6, 5]])
 
 
@@ -156,8 +172,15 @@ class ColumnsHead(FinalHead):
     def outputs(self) -> tuple[str, ...]:
         return (*super().outputs, *filter(None, (self.labels, self.count)))
 
+    def length_axis(self, output: str) -> int | None:
+        return None if output == self.count else super().length_axis(output)
+
     def read(self, outputs: Arrays, image: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         columns = [outputs[name][image] for name in dict.fromkeys((self.boxes, self.scores, self.labels))]
         count = max(0, int(outputs[self.count][image].item())) if self.count else None
         length = min(map(len, columns))
         return self.chosen(np.column_stack([column[:length] for column in columns]).astype(np.float32)[:count])
+
+
+def with_batch_axis(outputs: Arrays) -> Arrays:
+    return {name: array[None] for name, array in outputs.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipeline.core.samples import Arrays
-from pipeline.tasks.heads import ColumnsHead, DenseHead, Head, ListHead, RowsHead, SplitHead
+from pipeline.tasks.heads import ColumnsHead, DenseHead, FinalHead, Head, ListHead, RowsHead, SplitHead, with_batch_axis
 
 BACKGROUND = 0.02  # most anchors see nothing: a trained score's median is below this
 LARGEST_SHARE = 2.0  # coordinates up to here are shares of the input, not pixels
@@ -26,16 +26,22 @@ def find_prototypes(outputs: Arrays) -> str | None:
 
 
 def find_head(outputs: Arrays, hints: Hints) -> Head | None:
-    for find in (_columns, _split, _single):
-        if head := find(outputs, hints):
-            boxes = np.concatenate([frame.boxes for frame in head.frames(outputs, (1, 1))])
-            return replace(head, normalized=bool(0 < np.abs(boxes).max(initial=0) <= LARGEST_SHARE))
-    return None
+    head = _columns(outputs, hints) or _split(outputs, hints) or _single(outputs, hints) or _unbatched(outputs, hints)
+    if head is None:
+        return None
+    boxes = np.concatenate([frame.boxes for frame in head.frames(outputs, (1, 1))])
+    return replace(head, normalized=bool(0 < np.abs(boxes).max(initial=0) <= LARGEST_SHARE))
+
+
+def _unbatched(outputs: Arrays, hints: Hints) -> Head | None:
+    """Final detections of a single image, as torchvision exports them."""
+    head = _columns(with_batch_axis(outputs), hints) or _single(with_batch_axis(outputs), hints)
+    return replace(head, batched=False) if isinstance(head, FinalHead) else None
 
 
 def _single(outputs: Arrays, hints: Hints) -> Head | None:
     for name, array in outputs.items():
-        if array.dtype.kind != "f":
+        if array.dtype.kind != "f" or (array.ndim > 2 and not len(array)):
             continue
         if array.ndim == 2 and array.shape[1] == 7 and _whole(array[:, 0]) and _final(array[:, [1, 2, 3, 4, 6, 5]]):
             return ListHead(boxes=name, scores=name)
@@ -89,7 +95,7 @@ def _split(outputs: Arrays, hints: Hints) -> Head | None:
 
 def _columns(outputs: Arrays, hints: Hints) -> Head | None:
     boxes = next((name for name, array in outputs.items() if array.ndim == 3 and array.shape[2] in (4, 5)), None)
-    if boxes is None:
+    if boxes is None or not len(outputs[boxes]):
         return None
     rows, width = outputs[boxes].shape[:2], outputs[boxes].shape[2]
     counts = [name for name, array in outputs.items() if array.dtype.kind in "iu" and array.shape[1:] in ((), (1,))]

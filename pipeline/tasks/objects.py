@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.tasks.boxes import iou, suppress
-from pipeline.tasks.heads import MAX_DETECTIONS, Frame
+from pipeline.tasks.heads import CONFIDENT, MAX_DETECTIONS, Frame
 from pipeline.tasks.shapes import Boxes
 
 FLOOR = 0.02  # a weaker detection weighs under 1/2000 of a sure one
@@ -50,7 +50,8 @@ def _by_anchor(reference: Frame, candidate: Frame) -> tuple[np.ndarray, ...]:
     places, classes = np.nonzero(np.maximum(reference.scores[rows], candidate.scores[rows]) > FLOOR)
     rows = rows[places]
     expected, given = reference.scores[rows, classes], candidate.scores[rows, classes]
-    strongest = np.argsort(-np.maximum(expected, given), kind="stable")[:MAX_ENTRIES]
+    # A flood of invented objects must not crowd out the real ones.
+    strongest = np.argsort(-np.maximum(expected, given.clip(max=CONFIDENT)), kind="stable")[:MAX_ENTRIES]
     order = strongest[np.argsort(-expected[strongest], kind="stable")]
     rows, classes, expected, given = rows[order], classes[order], expected[order], given[order]
     winners = suppress(reference.boxes[rows], classes, MAX_ENTRIES)
@@ -74,10 +75,7 @@ def _by_overlap(reference: Frame, candidate: Frame) -> tuple[np.ndarray, ...]:
     """One to one, within a class."""
     from scipy.optimize import linear_sum_assignment
 
-    first, second = (
-        type(found)(*(column[:MAX_DETECTIONS] for column in found))
-        for found in (reference.detections(FLOOR), candidate.detections(FLOOR))
-    )
+    first, second = (frame.detections(FLOOR).take(slice(MAX_DETECTIONS)) for frame in (reference, candidate))
     overlaps = iou(reference.boxes[first.rows, None], candidate.boxes[None, second.rows])
     overlaps *= (overlaps >= SAME_OBJECT) & (first.classes[:, None] == second.classes)
     left, right = linear_sum_assignment(overlaps * np.minimum.outer(first.scores, second.scores), maximize=True)

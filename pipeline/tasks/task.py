@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.tasks.sections import Section, cut
+from pipeline.tasks.selections import Selection, equal_but_for
 
 POINTS = 100.0
 
@@ -73,6 +74,7 @@ class Task:
     """
 
     sections: Mapping[str, tuple[Section, ...]] = field(default_factory=dict)
+    selections: Mapping[str, Selection] = field(default_factory=dict)
     class_names: tuple[str, ...] = ()
 
     @property
@@ -87,15 +89,18 @@ class Task:
 
     def fits(self, output: str, reference: tuple[int, ...], candidate: tuple[int, ...]) -> bool:
         """Whether a candidate's output may have this shape."""
-        return reference == candidate
+        selection = self.selections.get(output)
+        return equal_but_for(selection.axis if selection else None, reference, candidate)
 
     def split(self, arrays: Arrays, batch: Batch) -> list[Arrays]:
         """Each sample's rows, with the batch axis kept. An array without that axis belongs to every sample."""
         if not batch.stacked:
             return [arrays]
         rows = (len(batch.samples) + batch.padding,)
+        listed = {name for name, selection in self.selections.items() if selection.axis == 0}
+        stacked = {name for name, array in arrays.items() if array.shape[:1] == rows and name not in listed}
         return [
-            {name: array[row : row + 1] if array.shape[:1] == rows else array for name, array in arrays.items()}
+            {name: array[row : row + 1] if name in stacked else array for name, array in arrays.items()}
             for row in range(len(batch.samples))
         ]
 
@@ -108,7 +113,11 @@ class Task:
 
     def plain_parts(self, reference: Arrays, candidate: Arrays) -> Iterator[Part]:
         for name, array in reference.items():
-            if name not in self.decoded:
+            if name in self.decoded:
+                continue
+            if selection := self.selections.get(name):
+                yield Part(name, "in any order", *selection.comparable(array, candidate[name]))
+            else:
                 for section, index in cut(self.sections.get(name, ()), array.shape):
                     discrete = section.discrete or array.dtype.kind != "f"
                     yield Part(name, section.name, array[index], candidate[name][index], discrete)

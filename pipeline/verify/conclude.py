@@ -25,12 +25,13 @@ def conclude(
 ) -> Evaluation:
     errors, count = tally.errors(), len(tally.records)
     resample = partial(scores, samples=count, identical=errors.identical and _same_predictions(tally, task))
-    basis, estimate = tally.without_labels(task, errors)
+    unlabelled_basis, estimate = tally.without_labels(task, errors)
     graded = _with_labels(tally, task)
-    scoring, basis = (graded, "labels") if graded else (estimate, basis)
+    scoring = graded or estimate
+    basis: Basis = "labels" if graded else unlabelled_basis
     named, classes = _scores(scoring.metrics, task, resample)
     notes = scoring.notes
-    if graded and estimate.metrics.names[0] != "signal kept":
+    if graded and unlabelled_basis == "float":
         named += [each for each in _scores(estimate.metrics, task, resample, False)[0] if _is_new(each, named)]
     elif labelled and not graded and metric is None:
         notes += (UNUSABLE_LABELS.format(task.name),)

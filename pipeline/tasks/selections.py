@@ -1,0 +1,63 @@
+"""Outputs whose length depends on values. Any noise may change their length and order, so neither is a fault."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto
+
+from pipeline.core.model import Model
+from pipeline.core.nodes import reads, subgraphs
+from pipeline.tasks.sections import origin
+
+NMS = "NonMaxSuppression"
+SELECTING_OPS = frozenset({NMS, "NonZero", "Compress", "Unique"})
+
+
+@dataclass(frozen=True)
+class Selection:
+    axis: int
+    winners: bool = False  # NMS's own rows of image, class and anchor. Which anchor won says nothing
+
+    def comparable(self, *arrays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Two arrays of one shape that ignore the order."""
+        first, second = (np.moveaxis(array, self.axis, -1) for array in arrays)
+        if first.dtype.kind == "f":
+            length = max(first.shape[-1], second.shape[-1])
+            return _ranked(first, length), _ranked(second, length)
+        first, second = (first[:2], second[:2]) if self.winners else (first, second)
+        values = np.union1d(first, second)
+        return _counts(first, values), _counts(second, values)
+
+
+def find_selections(model: Model) -> dict[str, Selection]:
+    selected: set[str] = set()
+    for node in model.nodes:
+        if runs_any(node, SELECTING_OPS) or selected.intersection(reads(node)):
+            selected.update(node.output)
+    # Exporters also use NonZero for index arithmetic: an axis that an input names is no selection.
+    given = {dim for spec in model.inputs for dim in spec.shape or () if dim is not None}
+    found = {}
+    for name in selected.intersection(model.output_names):
+        shape = model.specs[name].shape or ()
+        axes = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int) and dim not in given]
+        source = model.producer.get(list(origin(model, name, frozenset({"Identity", "Cast"})))[-1])
+        if len(axes) == 1 and source is not None:
+            found[name] = Selection(axes[0], winners=source.op_type == NMS)
+    return found
+
+
+def runs_any(node: NodeProto, kinds: Collection[str]) -> bool:
+    return node.op_type in kinds or any(runs_any(inner, kinds) for graph in subgraphs(node) for inner in graph.node)
+
+
+def equal_but_for(axis: int | None, first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    return len(first) == len(second) and all(size == second[index] for index, size in enumerate(first) if index != axis)
+
+
+def _ranked(array: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(-np.sort(-array), [(0, 0)] * (array.ndim - 1) + [(0, length - array.shape[-1])])
+
+
+def _counts(array: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.bincount(np.searchsorted(values, array.ravel()), minlength=len(values))
