@@ -9,8 +9,10 @@ from pipeline.core.target import Scheme
 
 KL_BINS, KL_LEVELS = 2048, 128
 CANDIDATE_RATIOS = np.geomspace(1, 2.0**-16, 16 * 16 + 1)
-FP8_RELATIVE_STEP = 2.0**-3.5  # three mantissa bits, averaged over an octave
+# Clipping takes from the strongest responses, so it harms more than rounding noise of the same energy.
+DEFAULT_CLIP_WEIGHT = 16.0
 FP8_SMALLEST_STEP = 2.0**-9
+FP8_RELATIVE_STEP = 2.0**-3.5  # three mantissa bits, averaged over an octave
 
 
 class Calibrator(Protocol):
@@ -33,15 +35,20 @@ def _percentile(stats: TensorStats, percentile: float) -> float:
     return stats.amax if reached >= len(counts) - 1 else float(magnitudes[reached]) or stats.amax
 
 
+def step_for(stats: TensorStats, scheme: Scheme, thresholds: np.ndarray) -> np.ndarray:
+    if scheme.symmetric:
+        return thresholds / scheme.qmax
+    span = np.minimum(thresholds, max(stats.maximum, 0)) + np.minimum(thresholds, max(-stats.minimum, 0))
+    return span / (scheme.qmax - scheme.qmin)
+
+
 def least_error(stats: TensorStats, scheme: Scheme, clip_weight: float = 1.0) -> float:
     """Minimizes rounding noise plus `clip_weight` times the squared error of clipping."""
+    if stats.amax == 0:
+        return 0.0
     magnitudes, counts = stats.magnitudes()
     candidates = stats.amax * CANDIDATE_RATIOS
-    if scheme.symmetric:
-        steps = candidates / scheme.qmax
-    else:
-        span = np.minimum(candidates, max(stats.maximum, 0)) + np.minimum(candidates, max(-stats.minimum, 0))
-        steps = span / (scheme.qmax - scheme.qmin)
+    steps = step_for(stats, scheme, candidates)
     count, first, second = (
         np.concatenate([[0], np.cumsum((counts * magnitudes**power)[::-1])])[::-1] for power in range(3)
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from pipeline.core.model import Model
 from pipeline.core.model_file import tidy
@@ -54,13 +54,25 @@ class Editor:
             inputs.append(gs.Variable.empty())
         inputs[index] = self._tensor(tensor)
 
+    def set_constant(self, node: str, index: int, values: np.ndarray) -> str:
+        """New values for this node alone. They keep the constant's name unless other nodes read it too."""
+        inputs = [tensor.name for tensor in self.nodes[node].inputs]
+        name = inputs[index] if index < len(inputs) else ""
+        alone = name not in self.model.weights or (self.model.only_consumer(name) and inputs.count(name) == 1)
+        if name in self.weights and alone:
+            self.weights[name] = values
+        else:
+            self.set_input(node, index, name := self.constant(f"{node}_input{index}", values))
+        return name
+
     def set_output(self, node: str, index: int, tensor: str) -> None:
         self.nodes[node].outputs[index] = self._tensor(tensor)
 
-    def finish(self) -> Model:
+    def finish(self, more_outputs: Sequence[str] = ()) -> Model:
         proto = ModelProto()
         proto.CopyFrom(self.model.proto)  # graphsurgeon's export would drop metadata and doc strings
         proto.graph.ClearField("node")
+        proto.graph.output.extend(ValueInfoProto(name=name) for name in more_outputs)
         self._graph.nodes = list(self.nodes.values())
         proto.graph.node.extend(gs.export_onnx(self._graph, do_type_check=False).graph.node)
         for node in proto.graph.node:

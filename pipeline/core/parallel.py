@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,6 +44,13 @@ def in_order(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def single_threaded_blas() -> AbstractContextManager[Any]:
+    """For NumPy inside `in_order`: the lanes fill the cores, and results don't depend on how many there are."""
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(1, "blas")
 
 
 def over_shards(work: Callable[[Source], R], source: Source, scheduler: str | None) -> Iterator[R]:

@@ -37,6 +37,7 @@ class NodePlan(Record):
     reason: str
     group: str | None = None  # the Conv, Gemm or MatMul that it fuses with, and falls back with
     macs: int = 0
+    wide: bool = False  # quantized, but with FP32 around its Q/DQ even where the remainder is FP16
     inputs: dict[int, str] = Field(default_factory=dict)
     outputs: dict[int, str] = Field(default_factory=dict)
 
@@ -52,7 +53,7 @@ class Sensitivity(Record):
     activations: float  # from its own input quantizer alone
     alone: float  # from both
     accumulated: float | None = None  # from everything up to and including it
-    confirmed: float | None = None  # the share of the model's output error that went when it was tried in float
+    confirmed: float | None = None  # the share of the model's output error that it caused when tried alone
 
 
 class SearchStep(Record):
@@ -99,10 +100,17 @@ class Plan(Record):
     sensitivity: dict[str, Sensitivity] = Field(default_factory=dict)
 
     @property
+    def quantized_precision(self) -> Precision:
+        return "fp8" if self.target.activations.dtype == "fp8" else "int8"
+
+    @property
+    def macs(self) -> int:
+        return sum(node.macs for node in self.nodes.values())
+
+    @property
     def int8_share(self) -> float:
         """Of the multiply-adds in Conv, ConvTranspose, Gemm, MatMul and recurrent nodes; FP8 counts too."""
-        total = sum(node.macs for node in self.nodes.values())
-        return sum(node.macs for node in self.nodes.values() if node.quantized) / total if total else 0.0
+        return sum(node.macs for node in self.nodes.values() if node.quantized) / max(self.macs, 1)
 
     @property
     def fallback_layers(self) -> list[str]:
@@ -112,6 +120,14 @@ class Plan(Record):
             for name, node in self.nodes.items()
             if node.op in WEIGHTED_OPS and not node.quantized and node.rule in ("search", "user")
         ]
+
+    def quantizer_users(self) -> dict[str, list[str]]:
+        """The nodes that list each quantizer, be they quantized or not."""
+        users: dict[str, list[str]] = {name: [] for name in self.quantizers}
+        for name, node in self.nodes.items():
+            for quantizer in dict.fromkeys((*node.inputs.values(), *node.outputs.values())):
+                users[quantizer].append(name)
+        return users
 
     def active_quantizers(self) -> dict[str, Quantizer]:
         ports = (port for node in self.nodes.values() if node.quantized for port in (node.inputs, node.outputs))

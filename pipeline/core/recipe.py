@@ -11,7 +11,7 @@ Evidence = Literal["simulated", "built", "executed"]
 Method = Literal["max", "percentile", "entropy", "mse"]
 Granularity = Literal["channel", "tensor"]
 Technique = Literal["thresholds", "equalization", "rounding", "bias", "search"]
-Section = Literal["calib", "val", "data", "calibrate", "quantize", "budget", "build", "gate", "machine"]
+Section = Literal["out", "calib", "val", "data", "calibrate", "quantize", "budget", "build", "gate", "machine"]
 
 
 def _option(section: Section, text: str, default: Any = None, metavar: str | None = None, **limits: float) -> Any:
@@ -42,6 +42,7 @@ class Recipe:
 
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
 
+    out: Path | None = _option("out", "The output folder.", metavar="DIR")
     calib: Path | None = _option("calib", "Calibration data.", metavar="DATA")
     max_samples: int | None = _option("calib", "Calibrate on at most this many samples.", ge=1)
     val: Path | None = _option("val", "Validation data. Without it, `run` holds back part of --calib.", metavar="DATA")

@@ -45,12 +45,18 @@ def make_recipe(config: Path | str | None = None, **options: Any) -> Recipe:
     return recipe
 
 
+def output_folder(recipe: Recipe) -> Path:
+    if recipe.out is None:
+        raise InputError("There is no output folder. Give --out DIR.")
+    return recipe.out
+
+
 def recipe_values(recipe: Recipe, *sections: str) -> dict[str, Any]:
-    """The options of the given sections (or all) as JSON values, under their public names."""
+    """The options of the given sections (or all but `out`) as JSON values, under their public names."""
     return {
         PUBLIC_NAMES.get(name, name): _plain(getattr(recipe, name))
         for name, field in FIELDS.items()
-        if not sections or field.metadata["section"] in sections
+        if field.metadata["section"] in sections or not (sections or name == "out")
     }
 
 

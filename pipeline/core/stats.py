@@ -5,8 +5,10 @@ at every magnitude, and merges exactly in any order.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,7 @@ BINS = 1 << 16
 SIGN_BIN = 1 << 15
 FIRST_INFINITE_BIN = 0x7F80
 FORMAT, VERSION = "trt-pipeline-stats", 1
+FIELDS = {"bins": np.uint16, "counts": np.int64, "low": np.float32, "high": np.float32}
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class TensorStats:
     def non_finite(self) -> float:
         """How many values were NaN or infinite."""
         return float(self.counts[self.bins % SIGN_BIN >= FIRST_INFINITE_BIN].sum())
+
+    @property
+    def has_nan(self) -> bool:
+        return bool((self.bins % SIGN_BIN > FIRST_INFINITE_BIN).any())
 
     def values(self) -> tuple[np.ndarray, np.ndarray]:
         """Signed bin centres in rising order, and their counts."""
@@ -114,17 +121,43 @@ class Stats:
         return Stats(self.key, self.samples + other.samples, tensors, shapes)
 
 
-def save_stats(stats: Stats, path: Path) -> None:
-    names = sorted(stats.tensors)
-    arrays = {f"{part}:{name}": array for name in names for part, array in vars(stats.tensors[name]).items()}
-    header = {"key": stats.key, "samples": stats.samples, "input_shapes": stats.input_shapes, "tensors": names}
+@dataclass(frozen=True)
+class StatsFile:
+    parts: list[Stats]  # of samples that don't overlap
+    rescaled: Stats = field(default_factory=Stats)  # the tensors that the plan equalizes, as they are then
+    origin: dict[str, Any] = field(default_factory=dict)  # the options that opened the data
+
+    def merged(self) -> Stats:
+        return reduce(Stats.merged, self.parts, Stats())
+
+
+def save_stats_file(stats: StatsFile, path: Path) -> None:
+    """Each field's arrays are joined end to end, and `sizes` tells them apart."""
+    parts = [*stats.parts, stats.rescaled]
+    tensors = [seen for part in parts for seen in part.tensors.values()]
+    arrays = {
+        name: np.concatenate([np.zeros(0, kind), *(vars(seen)[name] for seen in tensors)])
+        for name, kind in FIELDS.items()
+    }
+    arrays["sizes"] = np.array([[len(vars(seen)[name]) for name in FIELDS] for seen in tensors], np.int64).reshape(
+        -1, len(FIELDS)
+    )
+    header = {"parts": [{**vars(part), "tensors": list(part.tensors)} for part in parts], "origin": stats.origin}
     save_arrays(path, FORMAT, VERSION, header, arrays)
 
 
-def load_stats(path: Path) -> Stats:
+def load_stats_file(path: Path) -> StatsFile:
     header, arrays = load_arrays(path, FORMAT, VERSION)
-    tensors = {
-        name: TensorStats(*(arrays[f"{part}:{name}"] for part in ("bins", "counts", "low", "high")))
-        for name in header["tensors"]
-    }
-    return Stats(header["key"], header["samples"], tensors, header["input_shapes"])
+    columns = (np.split(arrays[name], ends) for name, ends in zip(FIELDS, arrays["sizes"].cumsum(0).T, strict=True))
+    tensors = (TensorStats(*fields) for fields in zip(*columns, strict=True))
+    *parts, rescaled = (
+        Stats(**{**part, "tensors": {name: next(tensors) for name in part["tensors"]}}) for part in header["parts"]
+    )
+    return StatsFile(parts, rescaled, header["origin"])
+
+
+def load_stats(path: Path) -> Stats:
+    """Of the tensors as the quantizers see them."""
+    stored = load_stats_file(path)
+    stats = stored.merged()
+    return replace(stats, tensors={**stats.tensors, **stored.rescaled.tensors})

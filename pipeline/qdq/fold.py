@@ -60,11 +60,11 @@ def _alias(model: Model, name: str) -> np.ndarray | None:
 
 def fold_into_layers(model: Model, keep: Container[str] = ()) -> Model:
     """Layers in `keep` hold trained scales, which other weights would not fit."""
-    layers = [
-        node for node in model.nodes if node.op_type in ("Conv", "ConvTranspose", "Gemm") and node.name not in keep
-    ]
+    layers = [node for node in model.nodes if node.op_type in ("Conv", "ConvTranspose", "Gemm")]
     layers = [node for node in layers if all(name in model.weights for name in node.input[1:] if name)]
-    affines = {node.name: found for node in layers if (found := _following_affine(model, node))}
+    affines = {
+        node.name: found for node in layers if node.name not in keep and (found := _following_affine(model, node))
+    }
     pads = {node.name: padded for node in layers if (padded := _preceding_pad(model, node))}
     if not affines and not pads:
         return model

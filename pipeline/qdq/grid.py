@@ -45,6 +45,12 @@ class Grid:
             quantizer.scheme, scale, np.zeros_like(scale) + np.asarray(quantizer.zero_point, np.float32).reshape(shape)
         )
 
+    @property
+    def threshold(self) -> float:
+        """The largest magnitude that is kept, on the side that the scale was derived from."""
+        ends = [self.scheme.qmax] if self.scheme.symmetric else [self.scheme.qmin, self.scheme.qmax]
+        return max(float(np.abs((end - self.zero) * self.scale).max()) for end in ends)
+
     def store_in(self, quantizer: Quantizer) -> None:
         # The shortest decimal that reads back as the same float32 keeps the plan legible.
         scales, zeros = (

@@ -10,6 +10,7 @@ from onnx import NodeProto
 from pipeline.core.model import Model
 from pipeline.core.nodes import attribute, optional_input
 from pipeline.core.plan import WEIGHTED_OPS
+from pipeline.qdq.scope import weight_axis
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,7 @@ class Layer:
     @cached_property
     def weight_axis(self) -> int:
         """The weight's axis of output channels."""
-        if self.node.op_type == "MatMul":
-            return self.weight.ndim - 2 + self.weight_port
-        return 0 if self.node.op_type == "Conv" or attribute(self.node, "transB", 0) else 1
+        return weight_axis(self.node, self.weight_port, self.weight.ndim)
 
     @property
     def data_axis(self) -> int:
@@ -110,9 +109,31 @@ class Layer:
     def positions(self, output_shape: tuple[int, ...]) -> int:
         return math.prod(output_shape) // output_shape[self.output_axis]
 
-    def outputs_at(self, output: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """[output channel, position]."""
-        return _columns(output, self.output_axis, positions)
+    def output_shape(self, data_shape: tuple[int, ...]) -> tuple[int, ...]:
+        channels = self.weight.shape[self.weight_axis]
+        if self.node.op_type == "Gemm":
+            return data_shape[1 - self.data_axis], channels
+        shape = list(data_shape)
+        shape[self.data_axis] = channels
+        for axis, (span, stride) in enumerate(zip(self._spans, self._strides, strict=True)):
+            if attribute(self.node, "auto_pad", "NOTSET").startswith("SAME"):
+                shape[2 + axis] = -(-shape[2 + axis] // stride)
+            else:
+                padding = sum(attribute(self.node, "pads", [])[axis :: len(self._spans)])
+                shape[2 + axis] = (shape[2 + axis] + padding - span) // stride + 1
+        return tuple(shape)
+
+    @cached_property
+    def _strides(self) -> list[int]:
+        return list(attribute(self.node, "strides", [1] * (self.weight.ndim - 2)))
+
+    @cached_property
+    def _dilations(self) -> list[int]:
+        return list(attribute(self.node, "dilations", [1] * (self.weight.ndim - 2)))
+
+    @cached_property
+    def _spans(self) -> list[int]:
+        return [(size - 1) * step + 1 for size, step in zip(self.weight.shape[2:], self._dilations, strict=True)]
 
     def patches(self, data: np.ndarray, output_shape: tuple[int, ...], positions: np.ndarray) -> np.ndarray:
         """What the layer reads for each output position, as [input channel x tap, position]."""
@@ -120,11 +141,11 @@ class Layer:
             return _columns(data, self.data_axis, positions)
         row, *coordinates = np.unravel_index(positions, (output_shape[0], *output_shape[2:]))
         kernel = self.weight.shape[2:]
-        strides, dilations = (attribute(self.node, key, [1] * len(kernel)) for key in ("strides", "dilations"))
+        strides, dilations = self._strides, self._dilations
         flat, inside = np.broadcast_to(row, (self.taps, len(row))), np.ones((self.taps, len(row)), bool)
         for axis, offsets in enumerate(np.indices(kernel).reshape(len(kernel), -1, 1)):
             size = data.shape[2 + axis]
-            reach = (output_shape[2 + axis] - 1) * strides[axis] + (kernel[axis] - 1) * dilations[axis] + 1
+            reach = (output_shape[2 + axis] - 1) * strides[axis] + self._spans[axis]
             at = coordinates[axis] * strides[axis] + offsets * dilations[axis] - self._pad_before(axis, reach - size)
             inside &= (at >= 0) & (at < size)
             flat = flat * size + at.clip(0, size - 1)

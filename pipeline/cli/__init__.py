@@ -1,0 +1,65 @@
+"""The command line: its entry point, log and exit statuses."""
+
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pipeline.cli.commands import app
+from pipeline.core.errors import MachineError, PipelineError, one_line
+from pipeline.core.progress import log
+
+DEBUG_VARIABLE = "TRT_PIPELINE_DEBUG"
+
+
+class _ToStderr(logging.Handler):
+    """Looks the stream up each time, since a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(
+            ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(),
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):  # names in any script must not stop a job whose log is ASCII
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that cleanup runs
+    sys.exit(execute(sys.argv[1:]))
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Runs one command and returns its exit status."""
+    handler, level = _ToStderr(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        app(list(arguments), prog_name="trt-pipeline")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except Exception as error:  # status 1 means a failed gate, so nothing else may end with Python's default
+        return _reported(error)
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+    return 0
+
+
+def _reported(error: Exception) -> int:
+    if os.environ.get(DEBUG_VARIABLE):
+        traceback.print_exception(error)
+    if isinstance(error, MemoryError):
+        error = MachineError("Out of memory. Use --effort fast, a smaller input size or a larger machine.")
+    elif isinstance(error, OSError):
+        error = MachineError(f"{one_line(error)}. Check that path, its permissions and the free space.")
+    elif not isinstance(error, PipelineError):
+        error = MachineError(
+            f"Unexpected {one_line(repr(error))}. Please report it, with the output under {DEBUG_VARIABLE}=1."
+        )
+    print(f"error: {error}", file=sys.stderr)
+    return error.exit_status

@@ -1,0 +1,179 @@
+"""The commands. Each imports its stage only when it runs, so that `--help` answers at once."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import typer
+
+from pipeline import api
+from pipeline.cli.options import with_options
+from pipeline.core.recipe import Recipe
+
+app = typer.Typer(
+    name="trt-pipeline",
+    help="From a float ONNX model to a verified INT8 TensorRT engine.",
+    epilog="Exit status: 0 passed, 1 a gate or lint failed, 2 bad input, 3 the environment or the builder failed.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+MODEL = typer.Argument(metavar="MODEL", help="An ONNX file.")
+FOLDER = typer.Argument(metavar="DIR", help="An output folder.")
+QUANTIZING = ("out", "calib", "data", "calibrate", "quantize", "budget", "machine")
+EVERYTHING = (*QUANTIZING, "val", "build", "gate")
+
+
+class Outcome(Protocol):
+    @property
+    def passed(self) -> bool: ...
+
+    def summary(self) -> str: ...
+
+
+def _finish(outcome: Outcome) -> None:
+    typer.echo(outcome.summary())
+    raise typer.Exit(0 if outcome.passed else 1)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value != []}
+
+
+def _recipe(options: dict[str, Any]) -> Recipe:
+    from pipeline.core.recipe_file import make_recipe
+
+    return make_recipe(**_given(options))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"trt-pipeline {version('trt-pipeline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True, help="Show the version."),
+) -> None:
+    """Holds the options that come before a command."""
+
+
+@app.command()
+@with_options(*EVERYTHING)
+def run(model: Path = MODEL, **options: Any) -> None:
+    """Calibrate, quantize, build, verify, and give the verdict."""
+    _finish(api.run(model, **_given(options)))
+
+
+@app.command()
+@with_options("out", "calib", "data", "machine")
+def calibrate(model: Path = MODEL, **options: Any) -> None:
+    """Save statistics of every tensor."""
+    from pipeline.core.recipe_file import output_folder
+    from pipeline.stages.calibrate import calibrate_command
+
+    recipe = _recipe(options)
+    _finish(calibrate_command(model, output_folder(recipe), recipe))
+
+
+@app.command()
+@with_options(*QUANTIZING, "min_sqnr", "conf", "backend")
+def quantize(model: Path = MODEL, **options: Any) -> None:
+    """Write model.int8.onnx and plan.json."""
+    _finish(api.quantize(model, **_given(options)))
+
+
+@app.command()
+@with_options("out", "build", "preprocess", "size", "target", "require")
+def build(model: Path = MODEL, **options: Any) -> None:
+    """Build and audit an engine from any ONNX file."""
+    _finish(api.build_engine(model, **_given(options)))
+
+
+@app.command()
+@with_options("out", "calib", "val", "data", "budget", "gate", "machine", "target", "backend", "plugin")
+def verify(
+    float_model: Path = typer.Argument(metavar="FLOAT", help="The float ONNX model."),
+    candidate: Path = typer.Argument(metavar="CANDIDATE", help="An ONNX file or an engine, from any tool."),
+    **options: Any,
+) -> None:
+    """Gate a candidate against the float model."""
+    _finish(api.verify_model(float_model, candidate, **_given(options)))
+
+
+@app.command()
+@with_options("target")
+def lint(
+    model: Path = MODEL,
+    fix: bool = typer.Option(False, "--fix", help="Write a repaired copy."),
+    out: Path | None = typer.Option(None, metavar="FILE", help="For --fix. [default: NAME.fixed.onnx]"),
+    **options: Any,
+) -> None:
+    """Check Q/DQ against TensorRT's rules, without TensorRT."""
+    from pipeline.stages.lint import lint_command
+
+    _finish(lint_command(model, fix, out, _recipe(options).target))
+
+
+@app.command()
+def explain(
+    folder: Path = FOLDER, node: str | None = typer.Argument(None, metavar="[NODE]", help="A name or pattern.")
+) -> None:
+    """Print the plan, or one node's quantizers."""
+    from pipeline.stages.explain import explain_command
+
+    _finish(explain_command(folder, node))
+
+
+@app.command()
+def diff(first: Path = FOLDER, second: Path = typer.Argument(metavar="DIR", help="Another.")) -> None:
+    """Compare two runs: precisions, scales, metrics."""
+    from pipeline.stages.diff import diff_command
+
+    _finish(diff_command(first, second))
+
+
+@app.command()
+@with_options("require")
+def check(folder: Path = FOLDER, **options: Any) -> None:
+    """Check a release folder against its manifest."""
+    from pipeline.stages.release import check_command
+
+    _finish(check_command(folder, _recipe(options).require))
+
+
+@app.command()
+@with_options("calib", "data", "calibrate", "device")
+def export(
+    folder: Path = FOLDER,
+    kind: str = typer.Option(..., "--format", metavar="trt-cache|thresholds|thresholds-onnx|ultralytics"),
+    out: Path | None = typer.Option(None, metavar="FILE", help="[default: a file in DIR]"),
+    **options: Any,
+) -> None:
+    """Write thresholds or the engine for other tools."""
+    from pipeline.stages.export import export_command
+
+    _finish(export_command(folder, kind, out, _recipe(options)))
+
+
+@app.command()
+@with_options("plugin")
+def doctor(**options: Any) -> None:
+    """Say what is installed and what can be proven here."""
+    from pipeline.stages.doctor import doctor_command
+
+    _finish(doctor_command(_recipe(options)))
+
+
+@app.command()
+@with_options("out", "calibrate", "quantize", "budget", "build", "gate")
+def demo(**options: Any) -> None:
+    """Run the whole job offline on a small detector."""
+    from pipeline.stages.demo import demo_command
+
+    recipe = _recipe(options)
+    _finish(demo_command(recipe.out or Path("out/demo"), recipe))

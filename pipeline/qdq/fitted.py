@@ -1,0 +1,72 @@
+"""The arrays that fitting produced. With them a plan replays without data."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.core.array_file import load_arrays, save_arrays
+from pipeline.core.errors import InputError
+from pipeline.core.model import raw_bytes
+from pipeline.core.plan import Plan
+from pipeline.core.samples import Arrays
+from pipeline.qdq.grid import CODE_TYPES, Grid
+
+FORMAT, VERSION = "trt-pipeline-plan-arrays", 1
+
+
+@dataclass
+class Fitted:
+    """Keys are `<part>:<node>`, or `factors:<tensor>` for a rescaling."""
+
+    arrays: Arrays = field(default_factory=dict)
+
+    def set_weight(self, node: str, grid: Grid, weight: np.ndarray) -> None:
+        codes = grid.codes(weight).astype(CODE_TYPES[grid.scheme.dtype])
+        self.arrays[f"codes:{node}"] = codes.view(np.uint8)
+        self.arrays[f"scale:{node}"], self.arrays[f"zero:{node}"] = grid.scale, grid.zero
+
+    def weight(self, node: str, code_type: str) -> np.ndarray | None:
+        if (codes := self.arrays.get(f"codes:{node}")) is None:
+            return None
+        weight = codes.view(CODE_TYPES[code_type]).astype(np.float32)
+        weight -= self.arrays[f"zero:{node}"]
+        weight *= self.arrays[f"scale:{node}"]
+        return weight
+
+    def set_bias_shift(self, node: str, shift: np.ndarray) -> None:
+        self.arrays[f"bias:{node}"] = shift.astype(np.float32)
+
+    def bias_shift(self, node: str) -> np.ndarray | None:
+        """To add to the layer's output, by channel."""
+        return self.arrays.get(f"bias:{node}")
+
+    def set_factors(self, tensor: str, factors: np.ndarray) -> None:
+        self.arrays[f"factors:{tensor}"] = factors
+
+    def factors(self, tensor: str) -> np.ndarray:
+        return self.arrays[f"factors:{tensor}"]
+
+    def digest(self) -> str | None:
+        digest = hashlib.sha256()
+        for name, array in self.arrays.items():
+            digest.update(name.encode())
+            digest.update(raw_bytes(array))
+        return digest.hexdigest() if self.arrays else None
+
+    def save(self, path: Path) -> None:
+        save_arrays(path, FORMAT, VERSION, {}, self.arrays)
+
+    @classmethod
+    def belonging_to(cls, plan: Plan, candidates: list[Path]) -> "Fitted":
+        """From the first of the files that holds this plan's arrays."""
+        if plan.arrays_digest is None:
+            return cls()
+        for path in filter(Path.is_file, candidates):
+            if (fitted := cls(load_arrays(path, FORMAT, VERSION)[1])).digest() == plan.arrays_digest:
+                return fitted
+        raise InputError(
+            f"{candidates[0]}, which holds the plan's fitted weights, is missing or from another run. "
+            "Copy the plan.npz that was written with the plan beside it."
+        )

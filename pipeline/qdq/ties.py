@@ -1,0 +1,20 @@
+"""Sets of tensors that share something, such as a scale."""
+
+from collections.abc import Sequence
+
+
+class Ties:
+    """Union-find over names."""
+
+    def __init__(self) -> None:
+        self._parent: dict[str, str] = {}
+
+    def root(self, name: str) -> str:
+        while (parent := self._parent.get(name, name)) != name:
+            self._parent[name] = self._parent.get(parent, parent)
+            name = parent
+        return name
+
+    def join(self, names: Sequence[str]) -> None:
+        for name in names[1:]:
+            self._parent[self.root(name)] = self.root(names[0])

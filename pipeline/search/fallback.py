@@ -1,0 +1,171 @@
+"""Moving fusion groups to FP32 until the accuracy budget is met, and giving back those that weren't needed.
+
+A trial quantizes a set of groups alone and measures the error at the outputs. The few that the layer fits point to
+are tried singly and the rest as one set, which is halved only while it holds the most error for its compute.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from pipeline.core.model import Model
+from pipeline.core.plan import Plan, Search, SearchStep
+from pipeline.core.progress import log
+from pipeline.core.recipe import Recipe
+from pipeline.qdq.fitted import Fitted
+from pipeline.qdq.place import move_to_float
+from pipeline.qdq.render import render_in_fp32
+from pipeline.search.trials import run_trials, simulation
+from pipeline.verify.judge import Judge, Judgement
+
+SUSPECTS = 6
+TRIAL_SAMPLES = 6
+OVERHEAD = 0.2  # of a mean group's multiply-adds: what any change of precision costs in conversions
+MARGIN = 0.75  # of the allowed loss, so that a model that creeps up to the budget also meets it on new data
+SINGLE_STEPS = 16  # after so many, groups move in growing batches
+MOST_RETURNS = 32
+Groups = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    model: Model
+    plan: Plan
+    fitted: Fitted
+    judge: Judge
+    recipe: Recipe
+    units: Groups
+
+    def in_float(self, groups: Iterable[str], samples: int | None = None) -> Judgement:
+        plan = self.plan.model_copy(
+            update={"nodes": {name: node.model_copy() for name, node in self.plan.nodes.items()}}
+        )
+        move_to_float(plan, dict.fromkeys(groups, ("search", "")))
+        return self._judged(plan, samples)
+
+    def __call__(self, groups: Groups) -> float:
+        """The error of these groups alone."""
+        kept, others = set(groups), set(self.units) - set(groups)
+        nodes = {
+            name: node.model_copy(update={"precision": "fp32"})
+            if name not in kept and (name in others or node.group not in kept)
+            else node
+            for name, node in self.plan.nodes.items()
+        }
+        return self._judged(self.plan.model_copy(update={"nodes": nodes}), TRIAL_SAMPLES).error
+
+    def _judged(self, plan: Plan, samples: int | None) -> Judgement:
+        return self.judge.score(simulation(render_in_fp32(self.model, plan, self.fitted), self.recipe), samples)
+
+
+def meet_budget(model: Model, plan: Plan, fitted: Fitted, judge: Judge, recipe: Recipe) -> None:
+    """Edits the plan, and records the search in it."""
+    # A skip edge's Q/DQ can go on its own, at no cost in multiply-adds.
+    units = tuple(
+        name for name, node in plan.nodes.items() if node.quantized and node.rule in ("weighted", "skip", "other")
+    )
+    search = _Search(_Trial(model, plan, fitted, judge, recipe, units))
+    if not search.meets(search.now) and "search" not in recipe.without:
+        log.info(
+            "%s is %.4f on held-back samples, below %g: searching",
+            judge.measure,
+            search.now.retention,
+            recipe.min_retention,
+        )
+        search.move_until_met()
+        search.give_back()
+    move_to_float(plan, {name: ("search", reason) for name, reason in search.moved.items()})
+    plan.search = Search(
+        measure=judge.measure,
+        samples=judge.samples,
+        wanted=recipe.min_retention,
+        reached=round(search.now.retention, 6),
+        met=search.meets(search.now),
+        steps=search.steps,
+    )
+
+
+class _Search:
+    def __init__(self, trial: _Trial) -> None:
+        self.trial, self.plan, self.recipe = trial, trial.plan, trial.recipe
+        self.now = trial.in_float(())
+        self.first_error, self.aim = max(self.now.error, 1e-30), self.recipe.min_retention
+        self.moved: dict[str, str] = {}
+        self.harm: dict[str, float] = {}
+        self.steps: list[SearchStep] = []
+        self.total, self.quantized = max(self.plan.macs, 1), self.plan.int8_share
+        self.overhead = OVERHEAD * self.total / max(len(trial.units), 1)
+
+    def meets(self, judgement: Judgement, aim: float | None = None) -> bool:
+        return judgement.retention >= (aim or self.recipe.min_retention) and judgement.sqnr >= self.recipe.min_sqnr
+
+    def share(self, in_float: Iterable[str]) -> float:
+        return self.quantized - sum(self.plan.nodes[name].macs for name in in_float) / self.total
+
+    def move_until_met(self) -> None:
+        """If the budget is out of reach, this ends at the step that came nearest."""
+        nearest, candidates = (self.now, 0), self._by_value()
+        while not self.meets(self.now, self.aim) and (batch := self._next_batch(candidates)):
+            before, self.now = self.now, self.trial.in_float([*self.moved, *batch])
+            for name in batch:
+                self.moved[name] = (
+                    f"search: caused {min(self.harm[name] / self.first_error, 1):.0%} of the output error"
+                )
+                self._record("to float", name, self.moved[name], before)
+            decisive = 1 - self.now.retention < (1 - before.retention) / 2
+            self.aim = self.recipe.min_retention if decisive else 1 - MARGIN * (1 - self.recipe.min_retention)
+            if (self.meets(self.now), self.now.retention) > (self.meets(nearest[0]), nearest[0].retention):
+                nearest = (self.now, len(self.steps))
+        self.now, self.steps = nearest[0], self.steps[: nearest[1]]
+        self.moved = {step.group: step.reason for step in self.steps}
+
+    def give_back(self) -> None:
+        aim = min(self.aim, self.now.retention)
+        for name in sorted(self.moved, key=lambda name: self._value((name,), self.harm[name]))[:MOST_RETURNS]:
+            if len(self.moved) > 1 and self.meets(self.now):
+                without = self.trial.in_float(other for other in self.moved if other != name)
+                if self.meets(without, aim):
+                    before, self.now = self.now, without
+                    del self.moved[name]
+                    self._record("given back", name, "the budget holds without it", before)
+
+    def _next_batch(self, candidates: Iterator[str]) -> list[str]:
+        batch: list[str] = []
+        for name in candidates:
+            left = self.share([*self.moved, *batch, name])
+            if left >= self.recipe.min_int8 - 1e-9 and left > 1e-9 and self.plan.nodes[name].group not in self.moved:
+                batch.append(name)
+                if len(batch) > max(len(self.moved) - SINGLE_STEPS, 0) // 4:
+                    break
+        return batch
+
+    def _record(self, action: str, group: str, reason: str, before: Judgement) -> None:
+        step = {"action": action, "group": group, "reason": reason, "int8_share": round(self.share(self.moved), 6)}
+        step |= {"retention_before": round(before.retention, 6), "retention_after": round(self.now.retention, 6)}
+        self.steps.append(SearchStep.model_validate(step))
+        log.info("%s %s: %.4f, with %.1f%% quantized", group, action, self.now.retention, 100 * self.share(self.moved))
+
+    def _by_value(self) -> Iterator[str]:
+        """Groups in order of error per unit of compute, measured only as far as they are asked for."""
+        alone = {name: entry.alone for name, entry in self.plan.sensitivity.items()}
+        ranked = tuple(sorted(self.trial.units, key=lambda name: -self._value((name,), alone.get(name, 0))))
+        queue: list[tuple[float, Groups, float]] = []
+        self._enqueue(queue, [*((name,) for name in ranked[:SUSPECTS]), ranked[SUSPECTS:]])
+        while queue:
+            _, groups, harm = heapq.heappop(queue)
+            if len(groups) <= 1 + len(self.moved) // (4 * SINGLE_STEPS):
+                self.harm.update(dict.fromkeys(groups, harm / len(groups)))
+                yield from groups
+            else:
+                self._enqueue(queue, [groups[: len(groups) // 2], groups[len(groups) // 2 :]])
+
+    def _enqueue(self, queue: list[tuple[float, Groups, float]], sets: Sequence[Groups]) -> None:
+        sets = [groups for groups in sets if groups]
+        for groups, harm in zip(sets, run_trials(self.trial, sets, "Trying layers", self.recipe), strict=True):
+            heapq.heappush(queue, (-self._value(groups, harm), groups, harm))
+            if len(groups) == 1 and groups[0] in self.plan.sensitivity:
+                self.plan.sensitivity[groups[0]].confirmed = round(harm / self.first_error, 4)
+
+    def _value(self, groups: Groups, harm: float) -> float:
+        """For a set: as if one member of mean cost caused all of the error."""
+        return harm / (sum(self.plan.nodes[name].macs for name in groups) / len(groups) + self.overhead)

@@ -1,0 +1,154 @@
+"""From a placed plan and its statistics to a plan with scales: the steps of each effort, in order."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import get_args
+
+import numpy as np
+
+from pipeline.calibrators.choice import chosen_threshold, is_chosen
+from pipeline.calibrators.observe import observe
+from pipeline.core.cost import Specs
+from pipeline.core.model import Model
+from pipeline.core.parallel import in_order, single_threaded_blas
+from pipeline.core.plan import Plan, Quantizer
+from pipeline.core.progress import log, track
+from pipeline.core.recipe import Override, Recipe, Technique
+from pipeline.core.samples import Source
+from pipeline.core.stats import TensorStats, pooled
+from pipeline.qdq.fit import LayerFit, fit_layer
+from pipeline.qdq.fitted import Fitted
+from pipeline.qdq.grid import Grid
+from pipeline.qdq.layer import Layer
+from pipeline.qdq.patches import Patches, gather_patches
+from pipeline.qdq.rescale import choose_rescalings, rescaled
+from pipeline.qdq.scales import activation_quantizers, layers_of, scale_weights, set_threshold
+from pipeline.qdq.write import write_qdq
+from pipeline.search.downstream import downstream_thresholds, probe_samples
+from pipeline.search.sensitivity import record_accumulated
+from pipeline.search.trials import simulation
+from pipeline.verify.judge import Judge
+
+PATCH_REACH = 8  # times the threshold: patches keep clipped values up to here
+
+
+@dataclass
+class Tuning:
+    """Fills in `plan` and `fitted`. `stats` ends up describing the tensors as the plan rescales them."""
+
+    model: Model
+    specs: Specs
+    plan: Plan
+    stats: dict[str, TensorStats]
+    overrides: Mapping[str, Override]
+    recipe: Recipe
+    fitted: Fitted = field(default_factory=Fitted)
+
+    def thresholds_only(self) -> None:
+        self._scale(self.model, self.plan, self.stats)
+
+    def with_data(self, source: Source, judge_on: Callable[[Source], Judge]) -> None:
+        techniques = set(get_args(Technique)) - set(self.recipe.without)
+        judge = _Lazy(lambda: judge_on(source.spread(probe_samples(self.plan))))
+        model = self._rescale(source, judge) if "equalization" in techniques else self.model
+        if "thresholds" in techniques and self.recipe.precision == "int8" and (open_ones := self._open_quantizers()):
+            for name, threshold in downstream_thresholds(model, self.plan, open_ones, judge.value, self.recipe).items():
+                set_threshold(self.plan, self.plan.quantizers[name], threshold, open_ones[name], "downstream error")
+        del judge
+        self._scale(model, self.plan, self.stats)
+        self._fit(model, source, techniques)
+        record_accumulated(model, write_qdq(model, self.plan, self.fitted), self.plan, source, self.recipe)
+
+    def rescaled_model(self) -> Model:
+        return rescaled(self.model, self.plan, self.fitted)
+
+    def _scale(self, model: Model, plan: Plan, stats: Mapping[str, TensorStats]) -> None:
+        for name, quantizer in activation_quantizers(plan).items():
+            if quantizer.scale is None and (seen := _seen(quantizer, stats)):
+                threshold, method = chosen_threshold(quantizer, seen, self.overrides.get(name), self.recipe)
+                set_threshold(plan, quantizer, threshold, seen, method)
+        scale_weights(model, plan, self.recipe, self.overrides)
+
+    def _open_quantizers(self) -> dict[str, TensorStats]:
+        """Those in use whose thresholds nobody has chosen."""
+        found = {
+            name: _seen(quantizer, self.stats)
+            for name, quantizer in self.plan.active_quantizers().items()
+            if quantizer.kind == "activation"
+            and quantizer.scale is None
+            and not is_chosen(self.overrides.get(name), self.recipe)
+        }
+        return {name: seen for name, seen in found.items() if seen and seen.amax > 0}
+
+    def _rescale(self, source: Source, judge: "_Lazy") -> Model:
+        """Each factor is chosen on a prediction; together they stay only if the measured error falls."""
+        fitted = Fitted()
+        rescalings = choose_rescalings(self.model, self.plan, self.stats, fitted)
+        if not rescalings:
+            return self.model
+        plan = self.plan.model_copy(update={"rescalings": rescalings}, deep=True)
+        model = rescaled(self.model, plan, fitted)
+        changed = [tensor for rescaling in rescalings for tensor in rescaling.tensors if tensor in self.stats]
+        stats = self.stats | observe(model, dict.fromkeys(changed), source, self.recipe).tensors
+        before = self._error(self.model, self.plan.model_copy(deep=True), self.stats, judge.value)
+        after = self._error(model, plan, stats, judge.value)
+        log.info("Equalizing %d places leaves %.0f%% of the error", len(rescalings), 100 * after / max(before, 1e-30))
+        if after >= before:
+            return self.model
+        self.plan.rescalings, self.fitted, self.stats = rescalings, fitted, stats
+        return model
+
+    def _error(self, model: Model, plan: Plan, stats: Mapping[str, TensorStats], judge: Judge) -> float:
+        self._scale(model, plan, stats)
+        return judge.score(simulation(write_qdq(model, plan, Fitted()), self.recipe)).error
+
+    def _fit(self, model: Model, source: Source, techniques: set[str]) -> None:
+        users = self.plan.quantizer_users()
+        layers = [
+            layer for layer in layers_of(model, self.plan) if layer.is_matrix and self.plan.nodes[layer.name].quantized
+        ]
+
+        def fit(patches: Patches) -> tuple[Layer, Grid, LayerFit]:
+            layer = patches.layer
+            name = self.plan.nodes[layer.name].inputs[layer.weight_port]
+            quantizer = self.plan.quantizers[name]
+            # Trained weights already fit their scales, and shared ones serve other inputs too.
+            allowed = set() if quantizer.method == "trained" or len(users[name]) > 1 else techniques
+            grid = Grid.of(quantizer, layer.weight.ndim)
+            return layer, grid, fit_layer(patches, self._data_grid(layer), grid, allowed)
+
+        def fits() -> Iterator[tuple[Layer, Grid, LayerFit]]:
+            reach = {layer.name: self._reach(layer) for layer in layers}
+            for load in gather_patches(model, layers, reach, self.specs, source, self.recipe):
+                with single_threaded_blas():
+                    yield from in_order(fit, load)
+
+        for layer, grid, result in track(fits(), "Fitting weights", len(layers)):
+            self.plan.sensitivity[layer.name] = result.sensitivity
+            if result.weight is not None:
+                self.fitted.set_weight(layer.name, grid, result.weight)
+            if result.bias_shift is not None:
+                self.fitted.set_bias_shift(layer.name, result.bias_shift)
+
+    def _data_grid(self, layer: Layer) -> Grid:
+        return Grid.of(self.plan.quantizers[self.plan.nodes[layer.name].inputs[1 - layer.weight_port]])
+
+    def _reach(self, layer: Layer) -> float:
+        threshold = self._data_grid(layer).threshold
+        peak = self.stats[layer.data].amax if layer.data in self.stats else np.inf
+        return min(max(peak, threshold), PATCH_REACH * threshold)
+
+
+def _seen(quantizer: Quantizer, stats: Mapping[str, TensorStats]) -> TensorStats | None:
+    parts = [stats[name] for name in quantizer.tensors if name in stats]
+    return pooled(parts) if parts else None
+
+
+class _Lazy:
+    def __init__(self, make: Callable[[], Judge]) -> None:
+        self._make = make
+
+    @cached_property
+    def value(self) -> Judge:
+        return self._make()

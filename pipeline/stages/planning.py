@@ -1,0 +1,116 @@
+"""Making a plan from data: place, observe, scale, fit, and search."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.calibrators.cache import read_cache
+from pipeline.calibrators.peaks import observe_peaks
+from pipeline.core.cost import specs_for
+from pipeline.core.errors import InputError
+from pipeline.core.model import Model
+from pipeline.core.plan import Plan
+from pipeline.core.progress import log
+from pipeline.core.recipe import Recipe
+from pipeline.core.runner import before_plugins
+from pipeline.core.samples import Source
+from pipeline.core.stats import Stats, save_stats_file
+from pipeline.core.target import load_target
+from pipeline.data.sources import hold_back
+from pipeline.qdq.fitted import Fitted
+from pipeline.qdq.half import keep_out_of_half
+from pipeline.qdq.place import move_to_float, place
+from pipeline.qdq.prepare import opset_for, prepare
+from pipeline.qdq.scales import (
+    activation_quantizers,
+    fix_chosen_weights,
+    keep_trained,
+    loosen_ties,
+    overrides_by_quantizer,
+    set_threshold,
+)
+from pipeline.release.layout import STATS
+from pipeline.release.workspace import Workspace
+from pipeline.search.fallback import meet_budget
+from pipeline.search.trials import simulation
+from pipeline.search.tuning import Tuning
+from pipeline.stages.calibrate import statistics
+from pipeline.verify.judge import Judge
+
+
+def make_plan(ws: Workspace, source: Model, calib: Source, recipe: Recipe) -> tuple[Model, Plan, Fitted]:
+    """Returns the prepared model too, and stages the statistics."""
+    prepared = prepare(source, recipe.decompose_rnn, opset_for(recipe.float_type, recipe.precision))
+    model, standard = prepared.model, recipe.effort == "standard"
+    specs = specs_for(model, calib.spread(1).batch(0).feed)
+    plan = place(prepared, specs, load_target(recipe.target), recipe)
+    plan.model_digest, plan.decompose_rnn = source.digest, recipe.decompose_rnn
+    if prepared.trained:
+        keep_trained(model, plan, prepared.trained)
+    overrides_by_quantizer(model, plan, recipe)  # a pattern that matches nothing fails before the long work
+    if recipe.thresholds:
+        _import_thresholds(plan, recipe)
+    rest, held = hold_back(calib)
+    tensors = [name for quantizer in activation_quantizers(plan).values() for name in quantizer.tensors]
+    stored = statistics(ws, source, model, tensors, [rest] if standard else [rest, held], recipe)
+    stats = stored.merged()
+    plan.input_shapes = _shape_ranges(stats)
+    _avoid_non_finite(plan, stats)
+    loosen_ties(model, plan, stats.tensors)
+    overrides = overrides_by_quantizer(model, plan, recipe)
+    fix_chosen_weights(model, plan, overrides)
+
+    def judge_on(samples: Source) -> Judge:
+        return Judge(before_plugins(source), simulation(source, recipe), samples, recipe)
+
+    tuning = Tuning(model, specs, plan, stats.tensors, overrides, recipe)
+    if standard and plan.int8_share:
+        tuning.with_data(rest, judge_on)
+        if len(held):
+            meet_budget(model, plan, tuning.fitted, judge_on(held), recipe)
+        else:
+            log.warning("With %d samples none can be held back, so the accuracy budget is not checked", len(calib))
+    else:
+        tuning.thresholds_only()
+    if not plan.int8_share:
+        log.warning("Nothing in %s is quantized; `explain` gives the reason for each node", source.label)
+    if plan.float_type == "fp16":
+        runnable = before_plugins(tuning.rescaled_model())
+        keep_out_of_half(runnable, plan, observe_peaks(runnable, calib, recipe))
+    changed = {name: seen for name, seen in tuning.stats.items() if seen is not stats.tensors[name]}
+    save_stats_file(replace(stored, rescaled=Stats(tensors=changed)), ws.path(STATS))
+    return model, plan, tuning.fitted
+
+
+def _import_thresholds(plan: Plan, recipe: Recipe) -> None:
+    assert recipe.thresholds is not None
+    known, taken = read_cache(recipe.thresholds), 0
+    quantizers = activation_quantizers(plan).values()
+    for quantizer in quantizers:
+        if threshold := max(known.get(name, 0.0) for name in quantizer.tensors):
+            set_threshold(plan, quantizer, threshold, None, "imported")
+            taken += 1
+    if quantizers and not taken:
+        raise InputError(f"{recipe.thresholds} names none of the model's quantized tensors. Give this model's cache.")
+    log.info("%d of %d thresholds come from %s", taken, len(quantizers), recipe.thresholds)
+
+
+def _shape_ranges(stats: Stats) -> dict[str, list[list[int]]]:
+    return {
+        name: [np.min(shapes, 0).tolist(), shapes[len(shapes) // 2], np.max(shapes, 0).tolist()]
+        for name, shapes in stats.input_shapes.items()
+        if len(set(map(len, shapes))) == 1
+    }
+
+
+def _avoid_non_finite(plan: Plan, stats: Stats) -> None:
+    """Q would turn an infinity into an ordinary number, and hide a NaN."""
+    users = plan.quantizer_users()
+    for name, quantizer in activation_quantizers(plan).items():
+        for tensor in quantizer.tensors:
+            if stats.tensors[tensor].has_nan:
+                raise InputError(
+                    f"The float model computes NaN in {tensor!r} on this data. Check the data's range and preprocessing."
+                )
+            if stats.tensors[tensor].non_finite:
+                move_to_float(plan, dict.fromkeys(users[name], ("infinite", f"{tensor} holds infinities")))

@@ -1,0 +1,46 @@
+"""`run`: every stage, then the verdict."""
+
+from pathlib import Path
+
+from pipeline.core.errors import InputError
+from pipeline.core.model import Model
+from pipeline.core.model_file import load_model
+from pipeline.core.progress import log
+from pipeline.core.recipe import Recipe
+from pipeline.core.samples import Source
+from pipeline.data.sources import hold_back, open_source
+from pipeline.release.layout import MODEL
+from pipeline.release.workspace import Workspace
+from pipeline.stages.build import build_into, check_machine
+from pipeline.stages.calibrate import open_calibration
+from pipeline.stages.quantize import quantize_into
+from pipeline.stages.verify import check_gate, verify_into
+from pipeline.verify.report import Report
+
+
+def run_command(model_path: Path, out: Path, recipe: Recipe) -> Report:
+    check_machine(recipe)
+    check_gate(recipe)
+    source = load_model(model_path)
+    calib, val = _split(source, recipe)
+    with Workspace(out, inputs=[model_path, recipe.plan, recipe.thresholds]) as ws:
+        plan = quantize_into(ws, source, recipe, calib).plan
+        del source
+        build = build_into(ws, ws.path(MODEL), plan, recipe)
+        report = verify_into(ws, model_path, ws.path(MODEL), recipe, val, calib, recipe.val is None, plan, build)
+        ws.publish(report.passed)
+    return report
+
+
+def _split(model: Model, recipe: Recipe) -> tuple[Source | None, Source]:
+    """The data to calibrate on, and the data for the verdict, which no decision ever sees."""
+    if recipe.val is not None:
+        val = open_source(recipe.val, model, recipe, "val")
+        return None if recipe.plan and not recipe.calib else open_calibration(model, recipe), val
+    calib, held = hold_back(open_calibration(model, recipe))
+    if not len(held):
+        raise InputError(
+            f"{recipe.calib} has too few samples to hold any back for the verdict. Add samples, or give --val DATA."
+        )
+    log.info("No --val: %d calibration samples are held back for the verdict", len(held))
+    return calib, held
