@@ -11,6 +11,7 @@ from pipeline.core.files import hash_file
 
 # Smaller files are copied, so that editing one in place cannot touch its twin in the cache or the last good release.
 LARGE_BYTES = 64 << 20
+REMEMBERED_BYTES = 1 << 20  # a smaller file can be written twice within one tick of the file system's clock
 
 
 class Hasher:
@@ -23,7 +24,7 @@ class Hasher:
         """None where there is no such file."""
         if not path.is_file():
             return None
-        if path.stat().st_size < LARGE_BYTES:
+        if path.stat().st_size < REMEMBERED_BYTES:
             return hash_file(path)
         if (key := identity(path)) not in self._known:
             self._known[key] = hash_file(path)

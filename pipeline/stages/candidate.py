@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from pipeline.build import machine
 from pipeline.build.engine_file import is_engine, read_engine
-from pipeline.build.machine import find_gpu
 from pipeline.build.record import BUILD_RECORD, load_build
 from pipeline.core.cost import specs_for
 from pipeline.core.engine import BuildResult
@@ -60,7 +60,7 @@ def open_candidate(path: Path, out: Path, recipe: Recipe) -> Candidate:
 
 
 def require_gpu(recipe: Recipe) -> None:
-    if recipe.require == "executed" and isinstance(reason := find_gpu(), str):
+    if recipe.require == "executed" and isinstance(reason := machine.find_gpu(), str):
         raise MachineError(f"--require executed cannot be met: {reason}. Verify on a machine with a GPU.")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pipeline.core.recipe import Recipe
 from pipeline.verify.evaluation import ClassScore, Evaluation, Interval, OperatingPoint, Score
 from pipeline.verify.findings import Check, Status
+from pipeline.verify.report import RELATIVE_BASES
 from pipeline.verify.wording import counted, decibels, figure, listed
 
 KEEP_MORE_FLOAT = "Keep the layers at fault in float with --fp32, or calibrate on data like the validation data."
@@ -15,6 +16,7 @@ ENOUGH_FOR_A_CLASS = 10
 # A class is lost when over half of it is gone, and sound quantization, which loses each object at a rate of at most
 # CHANCE_LOSS, would do that to any class in fewer than FALSE_ALARMS of all runs.
 CHANCE_LOSS, FALSE_ALARMS = 0.1, 0.01
+HANDFUL, WELL_FOUND = 3, 10.0
 
 
 def accuracy_checks(evaluation: Evaluation, recipe: Recipe, labelled: bool = False) -> Iterator[Check]:
@@ -78,17 +80,19 @@ def _metric(evaluation: Evaluation, recipe: Recipe) -> Check:
     on_retention = recipe.max_drop is None
     interval = metric.retention_interval if on_retention else metric.drop_interval
     bound = interval if recipe.gate_on_bound else None
-    change = f"{metric.name} goes from {figure(metric.reference)} to {figure(metric.candidate)}"
+    change = f"{metric.name} goes from {figure(metric.reference)} to {figure(metric.candidate)}:"
     if recipe.max_drop is None:
         value, limit = bound.low if bound else metric.retention, recipe.min_retention
-        passed, outcome = value >= limit, f"{value:.2%} kept"
-        wanted = f"at least {limit:.2%} is required"
+        passed, wanted = value >= limit, f"at least {limit:.2%} is required"
+        outcome = f"{change} {value:.2%} kept"
+        if evaluation.basis in RELATIVE_BASES:
+            outcome = f"Against the float model, {metric.name} is {value:.2%}"
     else:
         value, limit = bound.high if bound else metric.drop, recipe.max_drop
-        passed, outcome = value <= limit, f"a drop of {figure(value)}"
-        wanted = f"at most {figure(limit)} is allowed"
+        passed, wanted = value <= limit, f"at most {figure(limit)} is allowed"
+        outcome = f"{change} a drop of {figure(value)}"
     where = " at the worse end of the 95% interval" if bound else ""
-    return checked("metric", passed, f"{change}: {outcome}{where}, and {wanted}.", KEEP_MORE_FLOAT, value, limit)
+    return checked("metric", passed, f"{outcome}{where}, and {wanted}.", KEEP_MORE_FLOAT, value, limit)
 
 
 def _enough_data(evaluation: Evaluation, recipe: Recipe) -> Check:
@@ -108,20 +112,26 @@ def _enough_data(evaluation: Evaluation, recipe: Recipe) -> Check:
     )
 
 
-def is_lost(score: ClassScore, classes: int) -> bool:
+def is_lost(score: ClassScore, evaluation: Evaluation) -> bool:
     """By Chernoff's bound on the binomial tail, which is exact for a class that is wholly gone."""
     lost = min(1 - score.retention, 1)
     if lost <= 0.5:
         return False
+    found = score.reference / 100
+    if evaluation.operating_point and evaluation.operating_point.basis == "labels":
+        # AP counts detections of any confidence, so chance hardly brings it to exactly 0.
+        if score.candidate == 0 and score.support >= HANDFUL and score.reference >= WELL_FOUND:
+            return True
+        found = math.sqrt(found)  # AP is about precision times recall
     surprise = lost * math.log(lost / CHANCE_LOSS)
     if lost < 1:
         surprise += (1 - lost) * math.log((1 - lost) / (1 - CHANCE_LOSS))
-    return score.support * score.reference / 100 * surprise > math.log(classes / FALSE_ALARMS)
+    return score.support * found * surprise > math.log(len(evaluation.classes) / FALSE_ALARMS)
 
 
 def _worst_class(evaluation: Evaluation, recipe: Recipe) -> Check:
     classes, limit = sorted(evaluation.classes, key=lambda score: -score.drop), recipe.max_class_drop
-    lost = [score for score in classes if is_lost(score, len(classes))]
+    lost = [score for score in classes if is_lost(score, evaluation)]
     judged = [score for score in classes if score.support >= ENOUGH_FOR_A_CLASS or score in lost]
     failing = lost if limit is None else [score for score in judged if score.drop > limit]
     if not judged:

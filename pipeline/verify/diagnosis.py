@@ -20,7 +20,8 @@ from pipeline.verify.wording import decibels, listed
 NO_ERROR = 1e-9
 JUMP = 3  # a suspect multiplies the error that it receives at least so much
 HEALED = 100  # an error that shrinks so much on its way out was a change of scale, not damage
-SHARP = 0.25  # of the outputs' error: one layer that adds this much is the cause
+SHARP = 0.5  # of the outputs' error: one layer that adds this much is the cause
+RUINOUS = 0.2  # and so is one that adds this much, whatever follows
 MIXED_RANGES = 10  # between the peaks of two parts of one tensor
 NO_ARITHMETIC = (Q, DQ, "Cast", "Identity")
 SUSPECTS_SHOWN = 5
@@ -59,7 +60,7 @@ def diagnose(tracer: Tracer, evaluation: Evaluation) -> Diagnosis:
         return from_outputs(evaluation)
     ranked = sorted(causes, key=lambda step: -step.added)
     at_outputs = max((step.after for step in steps if _is_final(tracer, step.tensor)), default=1.0)
-    enough = max(ranked[0].added / 2, at_outputs * SHARP)
+    enough = max(ranked[0].added / 2, min(at_outputs * SHARP, RUINOUS))
     first = next((step for step in causes if step.added >= enough and step.after >= step.before * JUMP), None)
     diagnosis = _explain(tracer, first) if first else _gradual(ranked)
     diagnosis.suspects = [
@@ -103,7 +104,7 @@ def _swapped_outputs(tracer: Tracer) -> Diagnosis | None:
     for name, other in permutations(names, 2):
         comparable = expected[name].shape == found[other].shape
         own = noise(other, other) if expected[other].shape == found[other].shape else 1.0
-        if comparable and own > SHARP and noise(name, other) * MIXED_RANGES < own:
+        if comparable and own > RUINOUS and noise(name, other) * MIXED_RANGES < own:
             message = f"The candidate's output {other} holds what the float model gives as {name}."
             remedy = "The outputs are swapped: give them the float model's names."
             return Diagnosis(cause="swapped outputs", tensor=other, message=message, remedy=remedy)

@@ -6,10 +6,7 @@ from pipeline.core.recipe import Recipe
 from pipeline.verify.accuracy_checks import accuracy_checks
 from pipeline.verify.findings import Check, Diagnosis
 from pipeline.verify.release_checks import ENGINE_REMEDY, baseline_check, engine_check, release_checks
-from pipeline.verify.report import Findings, Report
-
-# When one of these fails, the candidate departs from the float model, and a diagnosis can say where.
-DEPARTURES = ("outputs", "metric", "worst-class", "precision", "recall", "score-drift", "output-error")
+from pipeline.verify.report import DEPARTURES, Findings, Report
 
 
 def judge(findings: Findings, recipe: Recipe, others: Iterable[Check] = (), baseline: Report | None = None) -> Report:

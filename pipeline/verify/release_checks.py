@@ -27,7 +27,7 @@ def release_checks(findings: Findings, recipe: Recipe) -> Iterator[Check]:
         yield checked("audit", findings.audit.passed, message, remedy, len(findings.audit.mismatches), 0)
     yield from _speed(findings, recipe)
     reached = reaches(findings.evidence, recipe.require)
-    message = f"The evidence is `{findings.evidence}`; `{recipe.require}` or better is required."
+    message = f"The evidence is {findings.evidence}; {recipe.require} or better is required."
     yield checked("evidence", reached, message, TO_REACH.get(recipe.require, ""))
 
 

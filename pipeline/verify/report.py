@@ -22,6 +22,9 @@ EVIDENCE: dict[Evidence, str] = {
     "built": "NVIDIA's builder made the engine and its layers were audited; accuracy is from simulation",
     "executed": "the engine ran on a GPU; accuracy and latency are its own",
 }
+# When one of these checks fails, the candidate departs from the float model, and a diagnosis can say where.
+DEPARTURES = ("outputs", "metric", "worst-class", "precision", "recall", "score-drift", "output-error")
+RELATIVE_BASES = ("float", "outputs")  # by which the float model scores 100
 BASES = {
     "labels": "against the labels",
     "float": "agreement with the float model, without labels",
@@ -107,6 +110,10 @@ class Report(Findings):
             return self.failures[0].message
         return next(check.message for check in self.checks if check.name == "metric")
 
+    def advice(self, check: Check) -> str:
+        """A check's general remedy gives way to the diagnosis."""
+        return "" if self.diagnosis and check.status == "fail" and check.name in DEPARTURES else check.remedy
+
     def facts(self) -> list[tuple[str, str]]:
         """The few lines that the terminal and the pull request both show."""
         metric, data = self.evaluation.metric, self.validation
@@ -132,7 +139,7 @@ class Report(Findings):
 
     def summary(self) -> str:
         lines = self.facts()
-        lines += [("Failed", f"{check.message} {check.remedy}") for check in self.failures]
+        lines += [("Failed", f"{check.message} {self.advice(check)}") for check in self.failures]
         if self.diagnosis:
             lines += [("Cause", self.diagnosis.message), ("Remedy", self.diagnosis.remedy)]
         lines += [("Warning", f"{check.message} {check.remedy}") for check in self.warnings]

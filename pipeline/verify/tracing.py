@@ -29,7 +29,7 @@ WORST_NOISE = 10 ** (MAX_DB / 10)
 
 
 def to_decibels(noise: float) -> float:
-    return -10 * math.log10(min(max(noise, 1 / WORST_NOISE), WORST_NOISE))
+    return 10 * math.log10(1 / min(max(noise, 1 / WORST_NOISE), WORST_NOISE))
 
 
 @dataclass

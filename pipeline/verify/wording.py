@@ -1,5 +1,6 @@
 """Numbers and names as the reports spell them."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -8,6 +9,8 @@ from pipeline.verify.evaluation import MAX_DB
 INVISIBLE = ("Cc", "Cs", "Zl", "Zp")
 # Text direction overrides, and the two code points that XML forbids.
 DECEPTIVE = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x206A), 0xFFFE, 0xFFFF)))
+# A command of ours as messages quote it.
+QUOTED_COMMAND = re.compile(r"\\?`(trt-pipeline[a-z -]*)\\?`")
 
 
 def printable(text: object) -> str:

@@ -1,22 +1,24 @@
 """report.html: one file, with no script and nothing to fetch."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from pipeline.core.plan import WEIGHTED_OPS, NodePlan, Plan, Sensitivity
 from pipeline.core.stats import Stats, pooled
 from pipeline.verify.audit import NodeAudit
 from pipeline.verify.pages import charts
 from pipeline.verify.pages.pictures import picture
-from pipeline.verify.report import BASES, EVIDENCE, Report
+from pipeline.verify.report import BASES, EVIDENCE, RELATIVE_BASES, Report
 from pipeline.verify.tracing import to_decibels
-from pipeline.verify.wording import counted, decibels, figure, printable
+from pipeline.verify.wording import QUOTED_COMMAND, counted, decibels, figure, printable
 
 HISTOGRAMS, WORST_SAMPLES, WORST_CLASSES = 6, 4, 8
+FLAG = re.compile(r"(?<= )--[a-z][a-z0-9-]*")
 MOST_ROWS = 2000  # a browser lays out a longer table slowly; plan.json has them all
 
 
@@ -47,6 +49,7 @@ def html_report(report: Report, plan: Plan | None, stats: Stats | None) -> str:
         report=report,
         evaluation=evaluation,
         evidence=EVIDENCE,
+        relative=evaluation.basis in RELATIVE_BASES,
         basis=BASES[evaluation.basis],
         interval_chart=charts.interval_chart(evaluation.metric, recipe["min_retention"], recipe["max_drop"]),
         sensitivity_chart=_sensitivity_chart(layers),
@@ -71,11 +74,17 @@ def _template() -> jinja2.Template:
     environment.filters.update(
         figure=figure,
         counted=counted,
+        prose=_prose,
         decibels=lambda value: "" if value is None else decibels(value),
         noise=lambda share: decibels(to_decibels(share)),
         percent=lambda share, digits=2: f"{share:.{digits}%}",
     )
     return environment.get_template("report.html.jinja")
+
+
+def _prose(text: str) -> Markup:
+    """Our commands and flags as code. The text is escaped first."""
+    return Markup(FLAG.sub(r"<code>\g<0></code>", QUOTED_COMMAND.sub(r"<code>\1</code>", escape(printable(text)))))
 
 
 def _row(name: str, node: NodePlan, plan: Plan, report: Report) -> Row:

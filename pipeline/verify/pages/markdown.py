@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from pipeline.verify.findings import Check
 from pipeline.verify.report import Report
-from pipeline.verify.wording import printable
+from pipeline.verify.wording import QUOTED_COMMAND, printable
 
 MARKS = {"pass": "✅", "warn": "⚠️", "fail": "❌"}
 MARKUP = re.compile(r"([\\`*_\[\]|~$])")
@@ -22,15 +22,17 @@ def markdown_summary(report: Report) -> str:
         blocks += [f"**Cause:** {_text(diagnosis.message)}", f"**Remedy:** {_text(diagnosis.remedy)}"]
     blocks.append(_table(("Fact", "Value"), report.facts()))
     if urgent := [*report.failures, *report.warnings]:
-        blocks.append(_checks(urgent))
+        blocks.append(_checks(report, urgent))
     if passed := [check for check in report.checks if check.status == "pass"]:
-        blocks += [f"<details><summary>{len(passed)} checks passed</summary>", _checks(passed), "</details>"]
+        blocks += [f"<details><summary>{len(passed)} checks passed</summary>", _checks(report, passed), "</details>"]
     blocks += [f"Note: {_text(note)}" for note in report.notes]
     return "\n\n".join(blocks) + "\n"
 
 
-def _checks(checks: Iterable[Check]) -> str:
-    rows = ((f"{MARKS[check.status]} {check.name}", f"{check.message} {check.remedy}".strip()) for check in checks)
+def _checks(report: Report, checks: Iterable[Check]) -> str:
+    rows = (
+        (f"{MARKS[check.status]} {check.name}", f"{check.message} {report.advice(check)}".strip()) for check in checks
+    )
     return _table(("Check", "Finding"), rows)
 
 
@@ -40,4 +42,5 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _text(text: str) -> str:
-    return html.escape(ACTIVE.sub("\\1\u2060", MARKUP.sub(r"\\\1", printable(text))), quote=False)
+    inert = ACTIVE.sub("\\1\u2060", MARKUP.sub(r"\\\1", printable(text)))
+    return QUOTED_COMMAND.sub(r"`\1`", html.escape(inert, quote=False))

@@ -1,0 +1,59 @@
+"""Evaluations and findings with chosen figures."""
+
+from pipeline.verify.evaluation import ClassScore, Evaluation, Interval, OperatingPoint, OutputError, Score
+from pipeline.verify.report import DataFacts, FileFacts, Findings, Quantization
+
+
+def score(reference, candidate, spread=0.01, name="mAP50-95"):
+    """`spread` is half the width of the drop's interval, in points."""
+    drop = reference - candidate
+    low, high = drop - spread, drop + spread
+    return Score(
+        name=name,
+        reference=reference,
+        candidate=candidate,
+        drop=drop,
+        retention=candidate / reference,
+        drop_interval=Interval(low=low, high=high),
+        retention_interval=Interval(low=1 - high / reference, high=1 - low / reference),
+    )
+
+
+def classes(*special, count=80):
+    """Sound classes, and one for each (reference, candidate, support)."""
+    figures = [*special, *[(50, 50, 20)] * (count - len(special))]
+    return tuple(
+        ClassScore(**dict(score(reference, candidate, name=f"class{index}")), index=index, support=support)
+        for index, (reference, candidate, support) in enumerate(figures)
+    )
+
+
+def point(**changes):
+    sound = {"precision": score(70, 70), "recall": score(50, 50), "score_drift": 0}
+    return OperatingPoint(
+        conf=0.25, basis="labels", reference_detections=90, candidate_detections=90, **sound | changes
+    )
+
+
+def evaluation(**changes):
+    sound = {
+        "metric": score(40, 39.9),
+        "classes": classes(),
+        "operating_point": point(),
+        "outputs": (OutputError(output="y", sqnr=25, cosine=0.99, max_abs=0.1),),
+    }
+    return Evaluation(
+        task="detect", basis="labels", samples=100, reference_label="a", candidate_label="b", **sound | changes
+    )
+
+
+def findings(**changes):
+    sound = {
+        "evidence": "simulated",
+        "float_model": FileFacts(name="model.onnx", sha256="0" * 64),
+        "candidate": FileFacts(name="model.int8.onnx", sha256="1" * 64),
+        "validation": DataFacts(samples=100, fingerprint="2" * 64, labelled=True),
+        "quantization": Quantization(precision="INT8", target="tensorrt", share=0.9),
+        "evaluation": evaluation(),
+    }
+    return Findings(**sound | changes)
