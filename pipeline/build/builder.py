@@ -35,7 +35,7 @@ MISSING_FROM_RTX = re.compile(r"has no runners that implement it|plugin creator 
 REMEDIES = {
     r"Plugin not found|could not find plugin": "Load its plugin with --plugin, or export the model without it",
     MISSING_FROM_RTX.pattern: "TensorRT-RTX lacks that operator: use --backend tensorrt, or export without it",
-    r"within workspace limit|insufficient workspace": "Raise --workspace, or leave it out",
+    r"workspace limit|insufficient workspace|workspace memory": "Raise --workspace, or leave it out",
     r"out of memory|OutOfMemory|bad_alloc|SIGKILL": "Free some memory, or lower --workspace or --max-batch",
     r"HW-specific datatypes|FP8": "FP8 needs compute capability 8.9 and TensorRT 10: build for such a GPU, or use INT8",
     r"CUDA init|driver|no CUDA-capable": "Install a driver that suits this TensorRT, or use --backend tensorrt-rtx",

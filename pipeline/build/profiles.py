@@ -27,6 +27,8 @@ def profiles_for(model: Model, recipe: Recipe, seen: Seen, max_batch: int | None
         profile = {}
         for spec in model.inputs:
             if shapes := {point: named[spec.name] for point, named in points.items() if spec.name in named}:
+                if shapes.keys() == {"max"}:
+                    shapes = {**_below(model, spec, seen, shapes["max"]), **shapes}
                 profile[spec.name] = _given_range(spec, shapes)
             elif spec.static_shape is None:
                 profile[spec.name] = _default_range(model, spec, seen, max_batch or recipe.max_batch)
@@ -89,7 +91,7 @@ def _given_range(spec: TensorSpec, shapes: dict[str, Shape]) -> ShapeRange:
     usual = shapes.get("opt") or shapes.get("max") or shapes["min"]
     held = ShapeRange(min=shapes.get("min", usual), opt=usual, max=shapes.get("max", usual))
     declared = (None,) * len(usual) if spec.shape is None or _may_hold_a_shape(spec) else spec.shape
-    for point, shape in shapes.items():
+    for point, shape in reversed(shapes.items()):
         if len(shape) != len(declared) or any(
             isinstance(want, int) and want != got for want, got in zip(declared, shape, strict=True)
         ):
@@ -100,6 +102,14 @@ def _given_range(spec: TensorSpec, shapes: dict[str, Shape]) -> ShapeRange:
     if not _ordered(held.min, held.opt, held.max):
         raise InputError(f"The shapes of {spec.name!r} are {held}. Give min <= opt <= max on every axis.")
     return held
+
+
+def _below(model: Model, spec: TensorSpec, seen: Seen, largest: Shape) -> dict[str, Shape]:
+    """The min and opt shapes where only the max is given: whoever raises the limit still wants the smaller sizes."""
+    if spec.static_shape is not None or len(spec.shape or ()) != len(largest):
+        return {}
+    default = _default_range(model, spec, {spec.name: [largest] * 3, **seen}, 1)
+    return {point: tuple(map(min, getattr(default, point), largest)) for point in ("min", "opt")}
 
 
 def _may_hold_a_shape(spec: TensorSpec) -> bool:

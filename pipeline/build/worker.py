@@ -5,6 +5,7 @@ RTX and TensorRT 8.6, 10 and 11 share it. They differ in typing, in how a GPU is
 
 import json
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,7 @@ def _configure(runtime: Runtime, request: Request, builder: Any, network: Any, w
     calibrator = _dla_calibrator(runtime, builder, request.dla) if request.dla else None
     # With neither flag a weakly typed network computes in FP32 unless Q/DQ says otherwise, and needs no constraint.
     constrained = weak and (request.fp16 or request.dla is not None) and _pin(trt, network, request.pinned)
-    config = CreateConfig(
+    create_config = CreateConfig(
         tf32=request.tf32,
         int8=weak and request.int8,
         fp16=weak and request.fp16,
@@ -106,7 +107,10 @@ def _configure(runtime: Runtime, request: Request, builder: Any, network: Any, w
         profiles=[],  # Polygraphy would read input names as wildcards, and guess at shapes left out
         profiling_verbosity=trt.ProfilingVerbosity.DETAILED,
         memory_pool_limits=None if workspace is None else {trt.MemoryPoolType.WORKSPACE: workspace},
-    )(builder, network)
+    )
+    with warnings.catch_warnings():  # it always sets a timing cache, which RTX deprecates
+        warnings.simplefilter("ignore", DeprecationWarning)
+        config = create_config(builder, network)
     profiles = _add_profiles(request, builder, network, config)
     if request.compute_capabilities:
         _set_compute_capabilities(trt, config, request.compute_capabilities)

@@ -53,6 +53,7 @@ class BuildOutcome:
         if self.audit.quantized_share is not None:
             lines.append(f"share    {self.audit.quantized_share:.1%} of multiply-adds are quantized in the engine")
         lines += [f"profile  {describe(profile)}" for profile in self.result.profiles]
+        lines += [f"note     {self.result.note}"] if self.result.note else []
         return "\n".join([*lines, f"engine   {self.engine}"])
 
 

@@ -23,7 +23,7 @@ from pipeline.core.progress import log, track
 from pipeline.core.recipe import Recipe
 from pipeline.core.runner import OnnxRunner, before_plugins, is_plugin
 from pipeline.core.samples import Source
-from pipeline.qdq.prepare import prepare
+from pipeline.qdq.half import all_half
 from pipeline.qdq.read import read_plan
 from pipeline.stages.build_job import Job
 from pipeline.tasks.task import Task
@@ -122,10 +122,8 @@ def _time_against_fp16(
 
 @contextmanager
 def _fp16_engine(engine: EngineRunner, float_model: Model, recipe: Recipe) -> Iterator[EngineRunner]:
-    from pipeline.qdq.half import all_half
-
     log.info("Building an FP16 engine to compare the speed with")
-    half = all_half(prepare(float_model))
+    half = all_half(float_model)
     dynamic = {spec.name for spec in half.inputs if spec.static_shape is None}
     profile = {name: held for name, held in engine.profiles[0].items() if name in dynamic}
     with tempfile.TemporaryDirectory() as folder:
