@@ -1,0 +1,21 @@
+"""`demo`: the whole job on the detector and scenes that ship in the package."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline.core.progress import log
+from pipeline.core.recipe import Recipe
+from pipeline.demo.files import write_demo
+from pipeline.stages.run import run_command
+from pipeline.verify.report import Report
+
+INPUTS_FOLDER = "inputs"
+
+
+def demo_command(out: Path, recipe: Recipe) -> Report:
+    """The inputs stay in `out`/inputs, to try other commands on."""
+    model, data = write_demo(out / INPUTS_FOLDER)
+    words = ["trt-pipeline", "run", model, "--calib", data, "--val", data, "--out", out]
+    log.info("The demo is this command, on a detector of drawn shapes: %s", shlex.join(map(str, words)))
+    return run_command(model, out, replace(recipe, calib=data, val=data))
