@@ -90,7 +90,8 @@ def markdown(results: Sequence[Result], setting: Mapping[str, Any]) -> str:
 
 def _cells(values: dict[str, Any]) -> dict[str, str]:
     accuracy, engine = values["accuracy"] or {}, values["engine"] or {}
-    peer_version = f" ({_text(values['version'])})" if values["name"].startswith(("modelopt", "onnx")) else ""
+    is_peer = values["name"].startswith(("modelopt", "onnx"))
+    peer_version = f" ({_text(values['version'])})" if is_peer and values["version"] else ""
     return {
         "Tool": values["title"] + (peer_version if values["runs"] else ": failed"),
         "Score": _shown(accuracy.get("candidate"), ".2f"),

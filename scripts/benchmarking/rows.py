@@ -13,7 +13,7 @@ from benchmarking.measure import Command, Failed, Measurement, last_line, run_lo
 from pipeline.core.recipe import Technique
 
 HERE = Path(__file__).parent
-TRT_PIPELINE = (sys.executable, "-c", "import sys; from pipeline.cli import main; sys.exit(main())")
+TRT_PIPELINE = (sys.executable, "-m", "pipeline")
 REQUIREMENTS = {"modelopt": ("nvidia-modelopt[onnx]",), "onnxruntime": ("onnxruntime", "onnx", "sympy")}
 DISTRIBUTIONS = {"ours": "trt-pipeline", "modelopt": "nvidia-modelopt"}
 
