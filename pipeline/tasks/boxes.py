@@ -43,7 +43,7 @@ def within_image(boxes: np.ndarray, geometry: Geometry | None) -> np.ndarray:
     return boxes if geometry is None else np.clip(boxes, 0, np.tile(geometry.original_size, 2))
 
 
-def suppress(boxes: np.ndarray, classes: np.ndarray, limit: int) -> np.ndarray:
+def suppress(boxes: np.ndarray, classes: np.ndarray, limit: int, overlap: float = NMS_IOU) -> np.ndarray:
     """Per-class NMS of boxes that come best first: the positions of at most `limit` winners."""
     if not len(boxes):
         return np.zeros(0, int)
@@ -53,7 +53,7 @@ def suppress(boxes: np.ndarray, classes: np.ndarray, limit: int) -> np.ndarray:
     while True:  # no box affects a better one, so a prefix that yields enough winners yields the right ones
         head = rectangles[:count]
         ranks = np.arange(len(head), 0, -1, dtype=np.float32)
-        kept = cv2.dnn.NMSBoxesBatched(head, ranks, classes[:count].astype(np.int32), 0, NMS_IOU)  # type: ignore[arg-type]
+        kept = cv2.dnn.NMSBoxesBatched(head, ranks, classes[:count].astype(np.int32), 0, overlap)  # type: ignore[arg-type]
         if len(kept) >= limit or count >= len(boxes):
             return np.asarray(kept, int).reshape(-1)[:limit]
         count *= 2

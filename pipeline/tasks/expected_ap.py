@@ -1,7 +1,8 @@
 """The share of a detector's mAP that a candidate keeps, estimated without labels.
 
-Take the float model's score p as the probability that an object is real. Ranked by a score s, the object then adds
-about 2ps - s**2 to the expected AP: p**2 at best, and (p - s)**2 less for any other score. So small noise costs in
+Take the float model's score p as the probability that an object is real, and let real objects be spread evenly over
+the scores. The expected AP is then ln 2, and an object ranked by a score s adds about 2ps - s**2 to it, and p / 5
+more for being found at all. That is most at s = p, and (p - s)**2 less at any other score. So small noise costs in
 second order, as it does with labels, while a lost or invented object costs in full. What remains is scaled by the
 quality of the candidate's shape. Nothing here counts crossings of a threshold, so a few images give a steady figure.
 """
@@ -15,16 +16,26 @@ from pipeline.tasks.objects import SAME_OBJECT, Objects, joined
 from pipeline.tasks.shapes import Boxes
 from pipeline.tasks.task import POINTS, AtConfidence, Measure, Scoring, against_float, owners, ratio
 
+FOR_BEING_FOUND = 0.2  # ln 2, less the mean of p over real objects
+FADE = 4  # that share goes only as the score nears 0
 LEAST_EVIDENCE = 0.25  # the sum of p**2: one detection at 0.5
 HIGHEST_CUT = 0.5
 NEAR_CUT = 0.1
 SWITCH_OVER_MEDIAN = 2.0
 
 
+def worth(objects: Objects) -> np.ndarray:
+    expected = objects.expected.astype(np.float64)
+    return expected * (expected + FOR_BEING_FOUND)
+
+
 def losses(objects: Objects, shape: Boxes) -> np.ndarray:
     expected, given = objects.expected.astype(np.float64), objects.given.astype(np.float64)
-    quality = np.minimum(Boxes().quality(objects.box_change), shape.quality(objects.shape_change))
-    return np.square(expected - given) + (1 - quality) * np.maximum(given * (2 * expected - given), 0)
+    faded = np.maximum(1 - given / np.maximum(expected, 1e-9), 0) ** FADE * (expected > 0)
+    by_score = np.square(expected - given) + FOR_BEING_FOUND * expected * faded
+    of_box = Boxes().quality(objects.box_change, objects.doubt)
+    quality = np.minimum(of_box, shape.quality(objects.shape_change, objects.doubt))
+    return by_score + (1 - quality) * np.maximum(worth(objects) - by_score, 0)
 
 
 class ObjectTable:
@@ -36,20 +47,20 @@ class ObjectTable:
         self.objects = _without_switches(_across_cut(self._seen)) if final else self._seen
 
     def estimate(self, shape: Boxes, conf: float) -> Scoring | None:
-        classes, worth = self.objects.classes, np.square(self.objects.expected, dtype=np.float64)
-        if worth.sum() < LEAST_EVIDENCE:
+        classes, expected = self.objects.classes, self.objects.expected
+        if np.square(expected).sum() < LEAST_EVIDENCE:
             return None
-        lost = losses(self.objects, shape)
+        whole, lost = worth(self.objects), losses(self.objects, shape)
 
         def at(weights: np.ndarray) -> np.ndarray:
-            held, gone = (np.bincount(classes, weights[self.owner] * values) for values in (worth, lost))
-            # mAP weighs alike all classes that occur. One with less than one sure object may not, and weighs less.
-            scale = np.maximum(held, 1)
+            real, held, gone = (np.bincount(classes, weights[self.owner] * each) for each in (expected, whole, lost))
+            # A class's AP is over its real objects. With less than one expected, the class may not occur at all.
+            scale = np.maximum(real, 1)
             return against_float(1 - np.r_[ratio((gone / scale).sum(), (held / scale).sum()), ratio(gone, held)])
 
-        support = np.bincount(classes, self.objects.expected >= conf).astype(int)
+        support = np.bincount(classes, expected >= conf).astype(int)
         metrics = Measure((f"estimated {shape.metric}50-95 kept",), at, support)
-        return Scoring(metrics, self._at_confidence(conf), float(lost.sum() / worth.sum()))
+        return Scoring(metrics, self._at_confidence(conf), float(lost.sum() / whole.sum()))
 
     def mean_score(self, conf: float) -> Measure:
         """Over the objects that either model is confident of; asking one model alone would select for its noise."""

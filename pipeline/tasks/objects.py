@@ -24,6 +24,7 @@ class Objects(NamedTuple):
     given: np.ndarray  # the candidate's
     box_change: np.ndarray  # 1 - IoU
     shape_change: np.ndarray  # the same for the mask or keypoints
+    doubt: np.ndarray  # 1 - IoU among the float model's own anchors for the object
 
 
 def joined(several: Sequence[Objects]) -> Objects:
@@ -32,19 +33,20 @@ def joined(several: Sequence[Objects]) -> Objects:
 
 def pair_objects(reference: Frame, candidate: Frame, shape: Boxes) -> Objects:
     pair = _by_anchor if reference.classes is None else _by_overlap
-    classes, expected, given, rows, others = pair(reference, candidate)
+    classes, expected, given, rows, others, doubt = pair(reference, candidate)
     changes = np.zeros((2, len(classes)), np.float32)
     weaker = np.minimum(expected, given)
     for change, kind, wanted in zip(changes, (Boxes(), shape), (weaker > 0, weaker > SHAPE_FLOOR), strict=True):
         change[wanted] = kind.change(reference, rows[wanted], candidate, others[wanted])
     scores = np.clip([expected, given], 0, 1).astype(np.float32)
-    return Objects(classes.astype(np.int32), scores[0], scores[1], changes[0], changes[1])
+    return Objects(classes.astype(np.int32), scores[0], scores[1], changes[0], changes[1], doubt.astype(np.float32))
 
 
 def _by_anchor(reference: Frame, candidate: Frame) -> tuple[np.ndarray, ...]:
     """The float model's boxes group the anchors into objects, and each model scores an object by its best anchor.
 
-    The shapes compared are those of one anchor, the candidate's best, so a switch of winner is no change.
+    The shapes compared are those of one anchor, the candidate's best, so a switch of winner is no change. The
+    groups are wider than NMS makes them: a second box on an object is never a hit, whatever its score says.
     """
     rows = np.flatnonzero(np.maximum(reference.best, candidate.best) > FLOOR)
     places, classes = np.nonzero(np.maximum(reference.scores[rows], candidate.scores[rows]) > FLOOR)
@@ -54,11 +56,14 @@ def _by_anchor(reference: Frame, candidate: Frame) -> tuple[np.ndarray, ...]:
     strongest = np.argsort(-np.maximum(expected, given.clip(max=CONFIDENT)), kind="stable")[:MAX_ENTRIES]
     order = strongest[np.argsort(-expected[strongest], kind="stable")]
     rows, classes, expected, given = rows[order], classes[order], expected[order], given[order]
-    winners = suppress(reference.boxes[rows], classes, MAX_ENTRIES)
+    winners = suppress(reference.boxes[rows], classes, MAX_ENTRIES, SAME_OBJECT)
     group = _groups(reference.boxes[rows], classes, winners)
     by_given = np.lexsort((-given, group))
     best = by_given[np.unique(group[by_given], return_index=True)[1]]
-    return classes[best], expected[group[best]], given[best], rows[best], rows[best]
+    apart = 1 - iou(reference.boxes[rows], reference.boxes[rows[group]])
+    scatter, votes = (np.bincount(group, expected * each)[group[best]] for each in (np.square(apart), apart > 0))
+    doubt = np.sqrt(scatter / np.maximum(votes, FLOOR))
+    return classes[best], expected[group[best]], given[best], rows[best], rows[best], doubt
 
 
 def _groups(boxes: np.ndarray, classes: np.ndarray, winners: np.ndarray) -> np.ndarray:
@@ -89,6 +94,7 @@ def _by_overlap(reference: Frame, candidate: Frame) -> tuple[np.ndarray, ...]:
         np.r_[second.scores[right], none, second.scores[invented]],
         np.r_[first.rows[left], none, unseen],
         np.r_[second.rows[right], none, unseen],
+        np.zeros(len(left) + len(none) + len(unseen)),
     )
 
 

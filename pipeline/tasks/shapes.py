@@ -34,13 +34,13 @@ class Boxes:
         """1 - overlap between the two models' shapes, pair by pair."""
         return 1 - iou(reference.boxes[rows], candidate.boxes[others])
 
-    def miss(self, change: np.ndarray) -> np.ndarray:
-        """Against the truth. The change is independent of the float model's own error, so they add in quadrature."""
-        return np.hypot(self.typical_miss, change)
+    def added_miss(self, change: np.ndarray, own: np.ndarray) -> np.ndarray:
+        """Against the truth. The change is independent of the float model's own miss, so they add in quadrature."""
+        return np.hypot(own, change) - own
 
-    def quality(self, change: np.ndarray) -> np.ndarray:
-        """The share of an object's AP that survives the change."""
-        added = self.miss(change.astype(np.float64)) - self.typical_miss
+    def quality(self, change: np.ndarray, doubt: np.ndarray) -> np.ndarray:
+        """The share of an object's AP that survives the change. Where anchors disagree, float misses by more."""
+        added = self.added_miss(change.astype(np.float64), np.hypot(self.typical_miss, doubt.astype(np.float64)))
         return np.clip(1 - added / (0.5 - self.typical_miss), 0, 1)
 
     def comparable(self, frame: Frame, rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
@@ -115,9 +115,9 @@ class Keypoints(Boxes):
         seen = np.clip(first[..., 2], 1e-6, 1) if self.dimensions == 3 else np.ones_like(misses)
         return (misses * seen).sum(axis=1) / seen.sum(axis=1)
 
-    def miss(self, change: np.ndarray) -> np.ndarray:
+    def added_miss(self, change: np.ndarray, own: np.ndarray) -> np.ndarray:
         """1 - OKS is a squared distance already, so independent errors multiply the similarities."""
-        return self.typical_miss + (1 - self.typical_miss) * change
+        return (1 - own) * change
 
     def comparable(self, frame: Frame, rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
         return self._points(frame, rows)[..., :2] - origins[:, None]
