@@ -62,9 +62,11 @@ class Preprocessing:
 
     def apply(self, rgb_image: np.ndarray) -> tuple[np.ndarray, Geometry]:
         """From height x width x 3 uint8 to a batch of one."""
+        from pipeline.data.fitting import channels_first
+
         pixels, geometry = self._fit(rgb_image)
         planar = self.layout == "NCHW"
-        pixels = np.ascontiguousarray(pixels.transpose(2, 0, 1) if planar else pixels)[None]
+        pixels = (channels_first(pixels) if planar else np.ascontiguousarray(pixels))[None]
         if np.dtype(self.dtype).kind != "f":
             return pixels.astype(self.dtype), geometry
         values = np.divide(pixels, np.float32(self.divisor), dtype=np.float32)
