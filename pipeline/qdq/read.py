@@ -36,6 +36,7 @@ class Trained:
     activations: dict[str, Quantizer] = field(default_factory=dict)
     edges: dict[tuple[str, int], Quantizer] = field(default_factory=dict)  # where one tensor has several scales
     weights: dict[str, Quantizer] = field(default_factory=dict)  # by node; the axis is the one that the node sees
+    clamped: dict[str, str] = field(default_factory=dict)  # tensors that only a Relu or Clip reads, and its output
 
     def __bool__(self) -> bool:
         return bool(self.activations or self.weights)
@@ -44,8 +45,9 @@ class Trained:
         return self.edges.get((node.name, index)) or self.activations.get(node.input[index])
 
     def thresholds(self) -> dict[str, float]:
-        """The largest magnitude that each tensor's quantizer can give."""
-        scales = {name: in_scheme(quantizer, Scheme()).scale for name, quantizer in self.activations.items()}
+        """The largest magnitude that each tensor keeps. Rounding before a Relu on its output's grid changes nothing."""
+        inherited = {name: self.activations[after] for name, after in self.clamped.items() if after in self.activations}
+        scales = {name: in_scheme(held, Scheme()).scale for name, held in (inherited | self.activations).items()}
         return {name: scale * Scheme().qmax for name, scale in scales.items() if isinstance(scale, float)}
 
 
@@ -82,6 +84,8 @@ def strip_qdq(model: Model) -> tuple[Model, Trained]:
     stripped = editor.finish()
     trained = _trained_activations(scope, stripped, renamed)
     trained.weights = _trained_weights(scope)
+    clamps = (node for node in stripped.nodes if node.op_type in ("Relu", "Clip"))
+    trained.clamped = {node.input[0]: node.output[0] for node in clamps if stripped.only_consumer(node.input[0])}
     return stripped, trained
 
 

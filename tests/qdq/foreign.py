@@ -227,7 +227,7 @@ GOOD = {
 
 
 def detector(*quantized, stored_strides=False):
-    """Boxes and scores decoded into one output, with Q/DQ on the named tensors: logits, offsets, boxes, scores, output."""
+    """Boxes and scores decoded into one output, with Q/DQ on any of: logits, offsets, boxes, scores, output."""
     net = Net()
 
     def maybe(name, tensor, scale):

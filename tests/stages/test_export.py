@@ -1,0 +1,158 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pipeline
+from pipeline.build.engine_file import read_engine
+from pipeline.calibrators.cache import read_cache
+from pipeline.calibrators.threshold_file import METADATA_KEY, read_thresholds
+from pipeline.cli import execute
+from pipeline.core.errors import InputError
+from pipeline.core.files import hash_file
+from pipeline.core.model_file import load_model
+from pipeline.core.plan_file import load_plan
+from pipeline.core.recipe import Recipe
+from pipeline.core.runner import OnnxRunner
+from pipeline.release.manifest import inspect
+from pipeline.stages.export import export_command
+from tests.graphs import Net, small_cnn
+
+CLASSIC_ENGINE = b"ftrt" + bytes(60)
+
+
+def many_operators():
+    """With uneven channels for equalization to move, a BatchNorm to fold, and an operator of two outputs."""
+    net = Net(opset=21)
+
+    def channels():
+        return net.const(net.rng.uniform(0.5, 2, 16))
+
+    uneven = net.kernel() * np.geomspace(0.05, 20, 16).reshape(-1, 1, 1, 1)
+    x = net.block(net.input(), weight=uneven)
+    x = net.conv(x, weight=net.kernel() / np.geomspace(0.05, 20, 16).reshape(1, -1, 1, 1))
+    x = net.op("BatchNormalization", x, *(channels() for _ in range(4)))
+    for group in (1, 4, 16):
+        x = net.op("ConvTranspose", x, net.const(net.kernel(16, 16 // group)), group=group, pads=[1] * 4)
+    x = net.op("InstanceNormalization", x, channels(), channels())
+    x = net.op("GroupNormalization", x, channels(), channels(), num_groups=4)
+    small, large = net.op("Split", x, net.ints([8, 8]), axis=1, outputs=2)
+    return net.output(net.op("Add", small, large), (1, 8, 8, 8)).output(net.op("Shape", x), (4,), np.int64)
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    folder, net = tmp_path_factory.mktemp("export"), many_operators()
+    options = {"calib": net.save_feeds(folder / "calib"), "method": "max", "min_retention": 0}
+    pipeline.quantize(net.save(folder / "model.onnx"), out=folder / "out", **options)
+    return folder
+
+
+@pytest.fixture
+def out(quantized, tmp_path):
+    return shutil.copytree(quantized / "out", tmp_path / "out")
+
+
+def test_every_float_output_has_the_float_models_own_threshold(quantized, out):
+    model = load_model(quantized / "model.onnx")
+    names = [name for name in model.producer if name != "shape0_out"]
+    runner = OnnxRunner(model.extract(names))
+    runs = [runner.infer(dict(np.load(path))) for path in (quantized / "calib").iterdir()]
+    tensors = json.loads(export_command(out, "thresholds", None, Recipe(method="max")).path.read_text())["tensors"]
+    assert list(tensors) == ["x", *names]
+    for name in names:
+        assert tensors[name]["threshold"] == pytest.approx(max(np.abs(run[name]).max() for run in runs), rel=1e-4)
+        assert tensors[name]["scale"] == pytest.approx(tensors[name]["threshold"] / 127)
+    assert [tensors["split0_out1"][key] for key in ("node", "op", "output")] == ["split0", "Split", 1]
+
+
+def test_the_three_formats_agree_with_each_other_and_the_plan(quantized, out):
+    paths = [export_command(out, name, None, Recipe()).path for name in ("trt-cache", "thresholds", "thresholds-onnx")]
+    cache, annotated = read_cache(paths[0]), load_model(paths[2])
+    assert cache == pytest.approx(read_thresholds(paths[1]), rel=1e-6)
+    assert annotated.metadata[METADATA_KEY] == paths[1].read_text()
+    assert annotated.nodes == load_model(quantized / "model.onnx").nodes
+    assert cache["x"] == pytest.approx(127 * load_plan(out / "plan.json").quantizers["activation:x"].scale)
+
+
+def test_an_export_goes_with_the_model_that_it_describes(quantized, out, tmp_path):
+    inside = export_command(out, "trt-cache", None, Recipe()).path
+    outside = export_command(out, "trt-cache", tmp_path / "elsewhere" / "calib.cache", Recipe()).path
+    assert inside.read_text() == outside.read_text()
+    pipeline.quantize(small_cnn().save(tmp_path / "other.onnx"), out=out, calib=quantized / "calib", effort="fast")
+    assert not inside.exists()
+
+
+@pytest.mark.parametrize("name", ["trt-cache", "thresholds"])
+def test_exported_thresholds_can_be_imported(quantized, out, tmp_path, name):
+    path = export_command(out, name, None, Recipe(method="percentile", percentile=90)).path
+    options = {"calib": quantized / "calib", "effort": "fast", "thresholds": path}
+    pipeline.quantize(quantized / "model.onnx", out=tmp_path / "again", **options)
+    quantizer = load_plan(tmp_path / "again" / "plan.json").quantizers["activation:x"]
+    assert (quantizer.method, quantizer.scale * 127) == ("imported", pytest.approx(1.645, abs=0.05))
+
+
+def test_bad_requests_exit_2_and_change_nothing(out, tmp_path):
+    before = {path: hash_file(path) for path in out.iterdir() if path.is_file()}
+    for folder, name, *more in (
+        (out, "thresholds-onnx", "--out", out / "model.float.onnx"),
+        (out, "ultralytics"),
+        (tmp_path, "thresholds"),
+        (tmp_path / "absent", "thresholds"),
+    ):
+        assert execute([*map(str, ("export", folder, "--format", name, *more))]) == 2
+    assert before == {path: hash_file(path) for path in out.iterdir() if path.is_file()}
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def yolo_folder(tmp_path, **gate):
+    net = Net()
+    net.metadata = {"names": "{0: 'cat'}", "stride": "32"}
+    net.output(net.conv(net.block(net.input("images"))))
+    options = {"calib": net.save_feeds(tmp_path / "calib"), "effort": "fast", "backend": "simulate", "task": "raw"}
+    if gate:
+        pipeline.run(net.save(tmp_path / "model.onnx"), out=tmp_path / "out", **options, **gate)
+    else:
+        pipeline.quantize(net.save(tmp_path / "model.onnx"), out=tmp_path / "out", **options)
+    return tmp_path / "out"
+
+
+def test_an_engine_gets_the_header_and_a_word_if_it_has_no_verdict(tmp_path):
+    out = yolo_folder(tmp_path)
+    (out / "model.engine").write_bytes(CLASSIC_ENGINE)
+    outcome = export_command(out, "ultralytics", None, Recipe())
+    exported = read_engine(outcome.path)
+    assert (exported.engine, exported.metadata["names"]) == (CLASSIC_ENGINE, {"0": "cat"})
+    assert "no verdict" in outcome.summary()
+
+
+@pytest.mark.parametrize(
+    ("gate", "name", "message"),
+    [
+        ({}, "model.engine.rejected", "failed its gate"),
+        ({"min_sqnr": 90}, "model.engine", "failed its gate"),
+        ({"min_retention": 0}, "model.engine", "not the engine that passed"),
+    ],
+)
+def test_an_engine_that_did_not_pass_is_not_exported(tmp_path, gate, name, message):
+    out = yolo_folder(tmp_path, **gate)
+    (out / name).write_bytes(CLASSIC_ENGINE)
+    with pytest.raises(InputError, match=message):
+        export_command(out, "ultralytics", None, Recipe())
+
+
+def test_an_export_leaves_the_release_valid(tmp_path):
+    out = yolo_folder(tmp_path, min_retention=0)
+    export_command(out, "thresholds", None, Recipe())
+    assert inspect(out).passed
+
+
+def test_the_committed_sample_opens_and_a_newer_one_is_refused(tmp_path):
+    sample = Path(__file__).parents[1] / "formats" / "thresholds.json"
+    assert read_thresholds(sample) == {"x": 1.0, "split0_out1": 6.35}
+    for change, message in (({"version": 2}, "Upgrade"), ({"tensors": {"x": {"threshold": -1}}}, "no threshold file")):
+        (tmp_path / "other.json").write_text(json.dumps(json.loads(sample.read_text()) | change))
+        with pytest.raises(InputError, match=message):
+            read_thresholds(tmp_path / "other.json")
