@@ -14,7 +14,7 @@ from pipeline.core.plan import WEIGHTED_OPS, Plan, Quantizer
 from pipeline.core.target import Scheme, Target
 from pipeline.release.manifest import Manifest
 from pipeline.verify.report import Report
-from pipeline.verify.wording import counted, figure, listed, printable
+from pipeline.verify.wording import both_figures, counted, listed, printable
 
 SHOWN = 10
 SAME_SCALE = 1e-4
@@ -107,7 +107,7 @@ def _result(report: Report) -> dict[str, str]:
         "verdict": report.verdict,
         "evidence": report.evidence,
         "kept": f"{evaluation.retention:.2%}",
-        **{score.name: f"{figure(score.candidate)} (float {figure(score.reference)})" for score in scores},
+        **{score.name: "{1} (float {0})".format(*both_figures(score)) for score in scores},
         **{f"signal to noise of {output.label}": f"{output.sqnr:.1f} dB" for output in evaluation.outputs[:SHOWN]},
         "failed checks": ", ".join(check.name for check in report.failures) or "none",
         **{label.lower(): text for label, text in report.facts() if label in ("Audit", "Speed", "Latency")},

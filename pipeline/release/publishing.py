@@ -77,7 +77,7 @@ class Publication:
             (self.staging / name).replace(self.out / name)
         flush(self.out)
         if gone := [name for name in leaving if name not in after and _other_name(name) not in after]:
-            log.info("Removed from %s, as they describe an earlier model: %s", self.out, ", ".join(gone))
+            log.info("Removed from %s, as they belong to an earlier result: %s", self.out, ", ".join(gone))
         self._write_ledger({name: ours[name] for name in ours if name not in leaving}, self.staged)
         if MANIFEST in self.staged and _passed(self.out) and self._last_good_is_only_ours():
             self._discard_last_good()

@@ -7,7 +7,7 @@ from pipeline.core.recipe import Recipe
 from pipeline.verify.evaluation import ClassScore, Evaluation, Interval, OperatingPoint, Score
 from pipeline.verify.findings import Check, Status
 from pipeline.verify.report import RELATIVE_BASES
-from pipeline.verify.wording import counted, decibels, figure, listed
+from pipeline.verify.wording import change, counted, decibels, figure, listed
 
 KEEP_MORE_FLOAT = "Keep the layers at fault in float with --fp32, or calibrate on data like the validation data."
 # Below this many points the float model gets nothing right, and any candidate would match it.
@@ -80,17 +80,17 @@ def _metric(evaluation: Evaluation, recipe: Recipe) -> Check:
     on_retention = recipe.max_drop is None
     interval = metric.retention_interval if on_retention else metric.drop_interval
     bound = interval if recipe.gate_on_bound else None
-    change = f"{metric.name} goes from {figure(metric.reference)} to {figure(metric.candidate)}:"
+    moved = f"{metric.name} {change(metric)}:"
     if recipe.max_drop is None:
         value, limit = bound.low if bound else metric.retention, recipe.min_retention
         passed, wanted = value >= limit, f"at least {limit:.2%} is required"
-        outcome = f"{change} {value:.2%} kept"
+        outcome = f"{moved} {value:.2%} kept"
         if evaluation.basis in RELATIVE_BASES:
             outcome = f"Against the float model, {metric.name} is {value:.2%}"
     else:
         value, limit = bound.high if bound else metric.drop, recipe.max_drop
-        passed, wanted = value <= limit, f"at most {figure(limit)} is allowed"
-        outcome = f"{change} a drop of {figure(value)}"
+        passed, wanted = value <= limit, f"at most {limit:g} is allowed"
+        outcome = f"{moved} a drop of {figure(value, metric.reference)}"
     where = " at the worse end of the 95% interval" if bound else ""
     return checked("metric", passed, f"{outcome}{where}, and {wanted}.", KEEP_MORE_FLOAT, value, limit)
 
@@ -138,15 +138,13 @@ def _worst_class(evaluation: Evaluation, recipe: Recipe) -> Check:
         message = f"No class is lost, but none has the {ENOUGH_FOR_A_CLASS} examples needed to judge it closely."
         return checked("worst-class", limit is None, message, "Give more with --val.", None, limit, "warn")
     worst = (failing or judged)[0]
-    change = (
-        f"goes from {figure(worst.reference)} to {figure(worst.candidate)} over {counted(worst.support, 'example')}"
-    )
+    moved = f"{change(worst)} over {counted(worst.support, 'example')}"
     if limit is not None:
-        message = f"The worst class, {worst.name}, {change}; at most {figure(limit)} may be lost."
+        message = f"The worst class, {worst.name}, {moved}; at most {limit:g} may be lost."
     elif failing:
-        message = f"Class {worst.name} is lost: it {change}."
+        message = f"Class {worst.name} is lost: it {moved}."
     else:
-        message = f"No class is lost. The worst, {worst.name}, {change}."
+        message = f"No class is lost. The worst, {worst.name}, {moved}."
     if len(failing) > 1:
         message += f" Also failing: {listed([score.name for score in failing[1:]])}."
     remedy = "Calibrate on data that holds this class, and keep the last layer in float with --fp32."
@@ -159,9 +157,9 @@ def _rate(name: str, score: Score, limit: float, recipe: Recipe) -> Check:
     value = interval.high if recipe.gate_on_bound and interval else score.drop
     by_chance = value > limit and not recipe.gate_on_bound and _may_be_zero(interval)
     message = (
-        f"At confidence {recipe.conf:g}, {name} goes from {figure(score.reference)} to {figure(score.candidate)}"
+        f"At confidence {recipe.conf:g}, {name} {change(score)}"
         f"{f', by up to {figure(value)} within the interval' if value != score.drop else ''}; "
-        f"at most {figure(limit)} may be lost."
+        f"at most {limit:g} may be lost."
     )
     remedy = "With so few detections this may be chance: give more with --val." if by_chance else KEEP_MORE_FLOAT
     return checked(name, value <= limit, message, remedy, value, limit, "warn" if by_chance else "fail")

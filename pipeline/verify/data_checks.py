@@ -15,7 +15,7 @@ from pipeline.tasks.task import Task
 from pipeline.verify.accuracy_checks import checked
 from pipeline.verify.compare import evaluate
 from pipeline.verify.findings import Check, Probe
-from pipeline.verify.wording import counted, figure, listed
+from pipeline.verify.wording import change, counted, listed
 
 FEW_TO_CALIBRATE, FEW_TO_VALIDATE = 32, 16
 RANGE_SAMPLES = 8
@@ -172,6 +172,6 @@ def _channel_order(model: Model, spec: TensorSpec, axis: int, val: Source, task:
     better = metric.drop_interval is not None and metric.drop_interval.high <= 0 and metric.drop < 0
     message = (
         f"With red and blue of input {spec.name} swapped, the float model's {metric.name} on "
-        f"{counted(len(few), 'sample')} goes from {figure(metric.reference)} to {figure(metric.candidate)}."
+        f"{counted(len(few), 'sample')} {change(metric)}."
     )
     return _warn("channel-order", not better, message, remedy)

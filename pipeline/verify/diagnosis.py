@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import permutations
 
+import numpy as np
 from onnx import NodeProto
 
 from pipeline.core.model import Model
@@ -19,6 +20,7 @@ from pipeline.verify.wording import decibels, listed
 # All are shares of the signal's power, or ratios of such shares.
 NO_ERROR = 1e-9
 JUMP = 3  # a suspect multiplies the error that it receives at least so much
+LAYER_JUMP = 10  # sound layers do that too, so blaming one for no other reason takes more
 HEALED = 100  # an error that shrinks so much on its way out was a change of scale, not damage
 SHARP = 0.5  # of the outputs' error: one layer that adds this much is the cause
 RUINOUS = 0.2  # and so is one that adds this much, whatever follows
@@ -62,7 +64,7 @@ def diagnose(tracer: Tracer, evaluation: Evaluation) -> Diagnosis:
     at_outputs = max((step.after for step in steps if _is_final(tracer, step.tensor)), default=1.0)
     enough = max(ranked[0].added / 2, min(at_outputs * SHARP, RUINOUS))
     first = next((step for step in causes if step.added >= enough and step.after >= step.before * JUMP), None)
-    diagnosis = _explain(tracer, first) if first else _gradual(ranked)
+    diagnosis = (_explain(tracer, first) if first else None) or _gradual(ranked)
     diagnosis.suspects = [
         Suspect(
             node=step.node.name,
@@ -196,7 +198,7 @@ def _mixed(tracer: Tracer, step: Step) -> tuple[Pair, str, Tally] | None:
     return (pair, name, worst) if worst.peak * MIXED_RANGES < tracer.tallies[step.tensor].peak else None
 
 
-def _explain(tracer: Tracer, step: Step) -> Diagnosis:
+def _explain(tracer: Tracer, step: Step) -> Diagnosis | None:
     if mixed := _mixed(tracer, step):
         pair, name, part = mixed
         fate = "rounds to zero" if part.peak <= pair.step / 2 else f"gets {part.peak / pair.step:.0f} steps"
@@ -217,9 +219,14 @@ def _explain(tracer: Tracer, step: Step) -> Diagnosis:
     worst = max(pairs, key=lambda pair: pair.alone.noise, default=None)
     if worst and worst.alone.noise * JUMP >= step.added:
         return _bad_quantizer(tracer, step, worst)
-    if layer and any(node.op_type == DQ for node in _candidate_nodes(tracer, step)):
+    scales = [node.input[1] for node in _candidate_nodes(tracer, step) if node.op_type == DQ]
+    if layer and scales:
+        if step.after < step.before * LAYER_JUMP and step.added < RUINOUS:
+            return None
+        per_channel = any(np.size(tracer.candidate.weights.get(name, 0)) > 1 for name in scales)
+        remedy = _keep_float(layer.name) + ("" if per_channel else " Or give its weights a scale per channel.")
         why = f"Layer {layer.name} does not bear quantization: its channels may differ widely in range."
-        return _at(step, "layer", why, f"{_keep_float(layer.name)} Or give its weights a scale per channel.")
+        return _at(step, "layer", why, remedy)
     why = "It is not quantized here, so its weights, constants or float type differ."
     return _at(step, "changed graph", why, "Check that the candidate was made from this float model.")
 

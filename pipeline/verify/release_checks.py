@@ -8,7 +8,7 @@ from pipeline.verify.audit import Audit
 from pipeline.verify.engine_checks import EngineChecks
 from pipeline.verify.findings import Check
 from pipeline.verify.report import Findings, Quantization, Report, reaches
-from pipeline.verify.wording import counted, figure
+from pipeline.verify.wording import both_figures, counted, figure
 
 ENGINE_REMEDY = (
     "The engine is at fault, not the quantization. Build it again without a timing cache, or change TensorRT."
@@ -47,15 +47,15 @@ def baseline_check(findings: Findings, baseline: Report, recipe: Recipe) -> Chec
     limit = recipe.max_regression
     if findings.validation.fingerprint == baseline.validation.fingerprint:
         loss = then.candidate - now.candidate
-        message = f"{now.name} is {figure(now.candidate)} against the baseline's {figure(then.candidate)}"
+        message = f"{now.name} is {both_figures(now)[1]} against the baseline's {both_figures(then)[1]}"
     else:
         loss = now.drop - then.drop
         message = (
             "The baseline was judged on other data, so only the drops from float compare: "
-            f"{figure(now.drop)} against its {figure(then.drop)}"
+            f"{figure(now.drop, now.reference)} against its {figure(then.drop, then.reference)}"
         )
     remedy = "`trt-pipeline diff` shows what changed between the two."
-    check = checked("baseline", loss <= limit, f"{message}; at most {figure(limit)} may be lost.", remedy, loss, limit)
+    check = checked("baseline", loss <= limit, f"{message}; at most {limit:g} may be lost.", remedy, loss, limit)
     if check.status == "pass" and findings.validation.fingerprint != baseline.validation.fingerprint:
         check.status, check.remedy = "warn", "Verify the baseline again on this data to compare the metric itself."
     return check

@@ -14,7 +14,7 @@ from pipeline.verify.audit import Audit
 from pipeline.verify.engine_checks import EngineChecks
 from pipeline.verify.evaluation import Evaluation
 from pipeline.verify.findings import Check, Diagnosis, Probe, Speed
-from pipeline.verify.wording import counted, figure, listed, printable
+from pipeline.verify.wording import both_figures, counted, listed, printable
 
 FORMAT, VERSION = "trt-pipeline-report", 1
 EVIDENCE: dict[Evidence, str] = {
@@ -117,14 +117,12 @@ class Report(Findings):
     def facts(self) -> list[tuple[str, str]]:
         """The few lines that the terminal and the pull request both show."""
         metric, data = self.evaluation.metric, self.validation
+        before, after = both_figures(metric)
         span = metric.retention_interval
         kept = f"{metric.retention:.2%} kept" + (f", 95% interval {span.low:.2%} to {span.high:.2%}" if span else "")
         origin = "held back from --calib, as there is no --val" if data.held_back else "from --val"
         lines = [
-            (
-                metric.name,
-                f"float {figure(metric.reference)}, {self.candidate_word} {figure(metric.candidate)} ({kept})",
-            ),
+            (metric.name, f"float {before}, {self.candidate_word} {after} ({kept})"),
             ("Data", f"{counted(data.samples, 'sample')} {origin}; {BASES[self.evaluation.basis]}"),
         ]
         if held := self.quantization:

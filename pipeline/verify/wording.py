@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from pipeline.verify.evaluation import MAX_DB
+from pipeline.verify.evaluation import MAX_DB, Score
 
 INVISIBLE = ("Cc", "Cs", "Zl", "Zp")
 # Text direction overrides, and the two code points that XML forbids.
@@ -29,9 +29,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
-def figure(value: float) -> str:
-    """Two decimals for points; more for a user's metric in a small unit."""
-    return f"{value + 0:.2f}" if abs(value) >= 1 or round(value, 4) == round(value, 2) else f"{value:.3g}"
+def figure(value: float, beside: float = 100) -> str:
+    """Two decimals for points, and more where the metric that it stands `beside` has a smaller unit."""
+    return f"{round(value, 2) + 0.0:.2f}" if abs(beside) >= 2 else f"{value:.4g}"
+
+
+def both_figures(score: Score) -> tuple[str, str]:
+    return figure(score.reference, score.reference), figure(score.candidate, score.reference)
+
+
+def change(score: Score) -> str:
+    return "goes from {} to {}".format(*both_figures(score))
 
 
 def decibels(value: float) -> str:

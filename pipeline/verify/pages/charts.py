@@ -58,7 +58,7 @@ def sensitivity_chart(series: dict[str, Sequence[float | None]], in_float: Seque
     for order, index in enumerate(in_float):
         axes.axvspan(index + 0.5, index + 1.5, color=MUTED, alpha=0.14, linewidth=0, label=None if order else "float")
     axes.invert_yaxis()
-    axes.set(xlabel="layer", ylabel="signal to noise, dB")
+    axes.set(xlabel="layer", xlim=(0.5, len(shown) + 0.5), ylabel="signal to noise, dB")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(axis="y", color="#e5e7eb")
     axes.legend(frameon=False, ncols=4, loc="lower left", bbox_to_anchor=(0, 1), fontsize=9, borderaxespad=0)

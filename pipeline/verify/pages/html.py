@@ -108,13 +108,12 @@ def _sensitivity_chart(layers: list[Row]) -> str | None:
 
 def _histograms(report: Report, plan: Plan, stats: Stats) -> Iterator[Histogram]:
     """Of the quantizers that lose most. Tensors that share a scale share a histogram."""
-    rescaled = {name for rescaling in plan.rescalings for name in rescaling.tensors}
     groups = {name: held.tensors for held in plan.active_quantizers().values() for name in held.tensors}
     shown: set[str] = set()
     count = 0
     for held in sorted(report.probe.quantizers, key=lambda quantizer: quantizer.sqnr):
         tensors = [name for name in groups.get(held.tensor, [held.tensor]) if name in stats.tensors]
-        if count < HISTOGRAMS and tensors and shown.isdisjoint(tensors) and rescaled.isdisjoint(tensors):
+        if count < HISTOGRAMS and tensors and shown.isdisjoint(tensors):
             shown.update(tensors)
             count += 1
             threshold = max(held.high, -held.low - (held.high - held.low) / 255)
