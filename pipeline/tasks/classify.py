@@ -15,6 +15,7 @@ CONTENDERS = 10  # the classes whose logits make the noise figure
 # Noise t on the gap between two logits, with gaps spread evenly near 0, costs t**2 / 8 of expected accuracy for
 # every t**2 / 6 of squared change in the probabilities.
 ACCURACY_PER_SQUARED_CHANGE = 0.75
+SAMPLES_PER_CHANGE = 50  # of a good INT8 classifier's answers, about one in this many changes
 UNDECIDED = 1.5  # a mean top probability under this many times chance says nothing about the answers
 TINY = 1e-12
 
@@ -84,9 +85,10 @@ class Classify(Task):
         def at(weights: np.ndarray) -> np.ndarray:
             weight = weights[owner]
             best, kept = (np.bincount(rows.answer, weight * share, self.classes) for share in (rows.best, rows.kept))
-            # A few samples seldom hold a changed answer, so the change in probabilities must speak for them too.
-            foreseen = best.sum() - ACCURACY_PER_SQUARED_CHANGE * (weight * rows.squared_change).sum()
-            overall = ratio(min(kept.sum(), foreseen), best.sum())
+            foreseen = ACCURACY_PER_SQUARED_CHANGE * (weight * rows.squared_change).sum()
+            # Changed answers are rare, so what they cost beyond the foreseen loss is believed only as samples grow.
+            beyond = max(0, best.sum() - kept.sum() - foreseen) * weight.sum() / (weight.sum() + SAMPLES_PER_CHANGE)
+            overall = 1 - ratio(foreseen + beyond, best.sum())
             return against_float(np.r_[overall, ratio((weight * rows.same).sum(), weight.sum()), ratio(kept, best)])
 
         support = np.bincount(rows.answer, minlength=self.classes)
