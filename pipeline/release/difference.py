@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
 from pipeline.core.model import Model
 from pipeline.core.nodes import optional_input
@@ -196,6 +197,15 @@ def _size(move: tuple[float, float]) -> float:
     return float(abs(np.log(move[1] / move[0]))) if min(move) > 0 else 0.0
 
 
+def _feeds_quantizer(model: Model, node: NodeProto) -> bool:
+    """Directly, or through the Clip that narrows its codes."""
+    readers = model.consumers(node.output[0])
+    return any(
+        held.op_type == "QuantizeLinear" or (held.op_type == "Clip" and _feeds_quantizer(model, held))
+        for held in readers
+    )
+
+
 def _graph(model: Model) -> dict[str, Any]:
     """What the file holds, counted."""
     found: Counter[str] = Counter(f"{node.op_type} nodes" for node in model.nodes)
@@ -206,6 +216,6 @@ def _graph(model: Model) -> dict[str, Any]:
             found["integer biases" if dequantized[2] else "float biases"] += 1
         elif node.op_type not in WEIGHTED_OPS and any(dequantized):
             found[f"{node.op_type} nodes with {'all' if all(dequantized) else 'some'} inputs quantized"] += 1
-        if any(reader.op_type == "QuantizeLinear" for reader in model.consumers(node.output[0])):
+        if _feeds_quantizer(model, node):
             found[f"{node.op_type} outputs that go straight into a quantizer"] += 1
     return {"content": model.digest[:12], **dict(sorted(found.items()))}

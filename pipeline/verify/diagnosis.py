@@ -8,7 +8,6 @@ from itertools import permutations
 import numpy as np
 from onnx import NodeProto
 
-from pipeline.core.model import Model
 from pipeline.core.nodes import reads
 from pipeline.core.plan import WEIGHTED_OPS
 from pipeline.core.runner import OnnxRunner
@@ -64,7 +63,7 @@ def diagnose(tracer: Tracer, evaluation: Evaluation) -> Diagnosis:
     at_outputs = max((step.after for step in steps if _is_final(tracer, step.tensor)), default=1.0)
     enough = max(ranked[0].added / 2, min(at_outputs * SHARP, RUINOUS))
     first = next((step for step in causes if step.added >= enough and step.after >= step.before * JUMP), None)
-    diagnosis = (_explain(tracer, first) if first else None) or _gradual(ranked)
+    diagnosis = (_explain(tracer, first) if first else None) or _gradual(tracer, ranked)
     diagnosis.suspects = [
         Suspect(
             node=step.node.name,
@@ -165,14 +164,29 @@ def _pairs(tracer: Tracer, step: Step) -> list[Pair]:
 
 
 def _extra_nodes(tracer: Tracer, step: Step) -> list[NodeProto]:
-    """Arithmetic that the float model doesn't have at this place."""
+    """Arithmetic on top of the float model's. Operators in place of its own are a rewrite, which may be exact."""
     own = Counter(node.op_type for node in tracer.reference.upstream([step.tensor], step.parents))
+    entries = {pair.entry for pair in _pairs(tracer, step)}
     extra = []
     for node in _candidate_nodes(tracer, step):
         own[node.op_type] -= 1
-        if own[node.op_type] < 0 and node.op_type not in NO_ARITHMETIC:
+        if own[node.op_type] < 0 and node.op_type not in NO_ARITHMETIC and node.name not in entries:
             extra.append(node)
-    return extra
+    return [] if any(count > 0 for count in own.values()) else extra
+
+
+def _at_fault(tracer: Tracer, step: Step) -> Pair | None:
+    """The quantizer that alone accounts for much of the step's error."""
+    worst = max(_pairs(tracer, step), key=lambda pair: pair.alone.noise, default=None)
+    return worst if worst and worst.alone.noise * JUMP >= step.added else None
+
+
+def _layer_to_keep(tracer: Tracer, step: Step) -> str:
+    """What --fp32 must name to undo the step: the layer that its quantizer feeds, or its own."""
+    pair = _at_fault(tracer, step)
+    readers = tracer.candidate.consumers(pair.result) if pair else []
+    layer = next((node for node in readers if node.op_type in WEIGHTED_OPS), None) or _weighted_node(tracer, step)
+    return (layer or step.node).name
 
 
 def _weighted_node(tracer: Tracer, step: Step) -> NodeProto | None:
@@ -211,17 +225,19 @@ def _explain(tracer: Tracer, step: Step) -> Diagnosis | None:
             "and `trt-pipeline quantize` never adds any."
         )
         return _at(step, "mixed ranges", why, remedy)
+    if quantizer := _at_fault(tracer, step):
+        return _bad_quantizer(tracer, step, quantizer)
     if extra := _extra_nodes(tracer, step):
         names = listed([f"{node.name} ({node.op_type})" for node in extra])
         why = f"The candidate computes {names} here, and the float model does not."
         return _at(step, "changed graph", why, "Make the candidate again from this float model.")
-    pairs, layer = _pairs(tracer, step), _weighted_node(tracer, step)
-    worst = max(pairs, key=lambda pair: pair.alone.noise, default=None)
-    if worst and worst.alone.noise * JUMP >= step.added:
-        return _bad_quantizer(tracer, step, worst)
+    layer = _weighted_node(tracer, step)
     scales = [node.input[1] for node in _candidate_nodes(tracer, step) if node.op_type == DQ]
     if layer and scales:
-        if step.after < step.before * LAYER_JUMP and step.added < RUINOUS:
+        stands_out = step.after >= step.before * LAYER_JUMP and step.added >= SHARP * max(
+            map(tracer.noise, tracer.tallies)
+        )
+        if not stands_out and step.added < RUINOUS:
             return None
         per_channel = any(np.size(tracer.candidate.weights.get(name, 0)) > 1 for name in scales)
         remedy = _keep_float(layer.name) + ("" if per_channel else " Or give its weights a scale per channel.")
@@ -232,8 +248,8 @@ def _explain(tracer: Tracer, step: Step) -> Diagnosis | None:
 
 
 def _bad_quantizer(tracer: Tracer, step: Step, pair: Pair) -> Diagnosis:
-    reader = _next_layer(tracer.candidate, pair.result) or step.node.name
-    span = f"The quantizer of {pair.source} covers {pair.low:.3g} to {pair.high:.3g}"
+    reader = _layer_to_keep(tracer, step)
+    span = f"The quantizer of {pair.tensor} covers {pair.low:.3g} to {pair.high:.3g}"
     if pair.alone.peak > max(pair.high, -pair.low) * 1.5:
         why = f"{span}, but values reach {pair.alone.peak:.3g}: {pair.clipped_share:.1%} of them are clipped."
         remedy = (
@@ -244,13 +260,9 @@ def _bad_quantizer(tracer: Tracer, step: Step, pair: Pair) -> Diagnosis:
     return _at(step, "coarse scale", why, f"Clip the outliers with --method mse. {_keep_float(reader)}")
 
 
-def _next_layer(model: Model, tensor: str) -> str | None:
-    return next((node.name for node in model.consumers(tensor) if node.op_type in WEIGHTED_OPS), None)
-
-
-def _gradual(ranked: list[Step]) -> Diagnosis:
+def _gradual(tracer: Tracer, ranked: list[Step]) -> Diagnosis:
     first = ranked[0]
-    names = listed(list(dict.fromkeys(step.node.name for step in ranked[:3])))
+    names = listed(list(dict.fromkeys(_layer_to_keep(tracer, step) for step in ranked[:3])))
     return Diagnosis(
         cause="gradual",
         node=first.node.name,

@@ -22,6 +22,7 @@ from pipeline.verify.evaluation import MAX_DB
 from pipeline.verify.findings import Clipping, Probe
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
+LEAD_INS = ("Clip", "Cast")
 TRACED_SAMPLES = 8
 SLICE_ELEMENTS = 24 << 20
 UNKNOWN_ELEMENTS = 1 << 20
@@ -68,7 +69,9 @@ class Tally:
 class Pair:
     """An activation's Q/DQ in the candidate, and what it does to the values that reach it."""
 
+    tensor: str  # as the float model names it: writers give that name to either end
     source: str
+    entry: str  # the node that reads the source
     result: str
     step: float
     low: float
@@ -95,7 +98,7 @@ class Tracer:
     def __init__(self, reference: Model, candidate: Model, source: Source, skip: Container[str] = ()) -> None:
         self.reference, self.candidate, self.source = reference, candidate, source.spread(TRACED_SAMPLES)
         self.specs = specs_for(reference, self.source.batch(0).feed)
-        self.pairs = {pair.result: pair for pair in _find_pairs(candidate)}
+        self.pairs = {pair.result: pair for pair in _find_pairs(candidate, reference)}
         self.tallies: dict[str, Tally] = defaultdict(Tally)
         self.parts: dict[str, list[Tally]] = {}  # of the Concats behind the last weighted layer, one for each input
         self.twin = self._match(skip)
@@ -136,6 +139,7 @@ class Tracer:
     def _match(self, skip: Container[str]) -> dict[str, str]:
         """For each float tensor, the candidate's as its readers see it: after Q/DQ, if they all read it so."""
         after = {pair.source: pair.result for pair in self.pairs.values()}
+        entries = {pair.entry for pair in self.pairs.values()}
         varying = {spec.name for spec in self.reference.inputs}
         twins = {}
         for node in self.reference.nodes:
@@ -144,7 +148,7 @@ class Tracer:
             varying.update(filter(None, node.output))
             for name in filter(None, node.output):
                 if name in self.candidate.producer and self.specs[name].is_float and name not in skip:
-                    only_quantized = all(reader.op_type == Q for reader in self.candidate.consumers(name))
+                    only_quantized = all(reader.name in entries for reader in self.candidate.consumers(name))
                     hidden = only_quantized and name not in self.candidate.output_names
                     twins[name] = after.get(name, name) if hidden else name
         return twins
@@ -165,7 +169,7 @@ class Tracer:
                 held += self._elements(originals[tensor])
             if tensor in self.pairs:
                 pairs.append(self.pairs[tensor])
-                held += self._elements(self.pairs[tensor].source)
+                held += self._elements(self.pairs[tensor].tensor)
             if held > SLICE_ELEMENTS:
                 yield names, pairs
                 names, pairs, held = [], [], 0
@@ -196,7 +200,7 @@ def probe(tracer: Tracer) -> Probe:
     errors = {name: to_decibels(tracer.noise(end)) for name, end in ends.items() if end in tracer.tallies}
     quantizers = [
         Clipping(
-            tensor=pair.source,
+            tensor=pair.tensor,
             low=pair.low,
             high=pair.high,
             share=pair.clipped_share,
@@ -217,7 +221,7 @@ def _layer_end(tracer: Tracer, node: NodeProto) -> str:
     return tensor
 
 
-def _find_pairs(model: Model) -> Iterator[Pair]:
+def _find_pairs(model: Model, reference: Model) -> Iterator[Pair]:
     """Those with one constant scale, of a type with a known range, on a tensor that the input reaches."""
     varying = {spec.name for spec in model.inputs}
     for node in model.nodes:
@@ -232,4 +236,9 @@ def _find_pairs(model: Model) -> Iterator[Pair]:
         codes = TYPE_RANGES.get("fp8" if zero.dtype.name == "float8_e4m3fn" else zero.dtype.name)
         if scale is not None and scale.size == 1 and codes and math.isfinite(step := float(scale.item())):
             low, high = ((code - float(zero.item())) * step for code in codes)
-            yield Pair(first.input[0], node.output[0], step, low, high)
+            source, entry = first.input[0], first
+            # A Clip to a narrower range of codes, or a Cast, that the writer added is part of the quantizer.
+            while (lead := model.producer.get(source)) and lead.op_type in LEAD_INS and lead.name not in reference.node:
+                source, entry = lead.input[0], lead
+            tensor = next((name for name in (source, node.output[0]) if name in reference.producer), source)
+            yield Pair(tensor, source, entry.name, node.output[0], step, low, high)

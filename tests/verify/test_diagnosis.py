@@ -107,3 +107,16 @@ def test_a_relu_that_onnxruntime_removed_is_neither_error_nor_clipping(trace, tm
     assert len(found.layer_sqnr) == 4
     assert min(found.layer_sqnr.values()) > 20
     assert [check.status for check in clipping_check(found)] == ["pass"]
+
+
+def test_a_clip_that_narrows_the_codes_belongs_to_its_quantizer(trace):
+    def layers(limit=None):
+        net = Net()
+        x = net.block(net.input())
+        if limit:
+            x = net.qdq(net.op("Clip", x, net.const(-limit), net.const(limit)), limit / 127)
+        return net.output(net.conv(x))
+
+    found = diagnose(trace(layers(0.5), layers()), evaluation())
+    assert (found.cause, found.node) == ("clipping", "relu0")
+    assert "--fp32 conv1" in found.remedy
