@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.build import machine
 from pipeline.build.choice import why_not_runnable
 from pipeline.build.implicit import entropy_calibrator
 from pipeline.build.runtime import load_runtime
@@ -34,8 +33,8 @@ def backend(request):
 
 @pytest.fixture(params=RUNNERS)
 def runner(request, backend):
-    if request.param == "pycuda" and machine.module_file("pycuda") is None:
-        pytest.skip("pycuda is not installed")
+    if lacking := RUNNERS[request.param].lacking():
+        pytest.skip(lacking)
     return request.param
 
 

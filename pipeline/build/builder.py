@@ -33,14 +33,14 @@ CONTRADICTED_PROFILE = re.compile(r"not self-consistent|reshape (would change|ch
 MISSING_FROM_RTX = re.compile(r"has no runners that implement it|plugin creator version \d+ was not found")
 # The first that matches the builder's message is given.
 REMEDIES = {
+    r"No space left|quota exceeded": "Free some space, or choose another --out",
     r"Plugin not found|could not find plugin": "Load its plugin with --plugin, or export the model without it",
-    MISSING_FROM_RTX.pattern: "TensorRT-RTX lacks that operator: use --backend tensorrt, or export without it",
     r"workspace limit|insufficient workspace|workspace memory": "Raise --workspace, or leave it out",
     r"out of memory|OutOfMemory|bad_alloc|SIGKILL": "Free some memory, or lower --workspace or --max-batch",
     r"HW-specific datatypes|FP8": "FP8 needs compute capability 8.9 and TensorRT 10: build for such a GPU, or use INT8",
     r"CUDA init|driver|no CUDA-capable": "Install a driver that suits this TensorRT, or use --backend tensorrt-rtx",
     r"not find any implementation": "This GPU has no kernel for it: keep that node in float with --fp32",
-    r"zero point|scale|must have type": "`trt-pipeline lint` explains this, and `lint --fix` may repair it",
+    r"zero point|\bscales?\b|must have type": "`trt-pipeline lint` explains this, and `lint --fix` may repair it",
     CONTRADICTED_PROFILE.pattern: "Give shapes that the model can take, or export it with truly dynamic axes",
     r"": "Run `trt-pipeline lint` on the model, and check that this TensorRT supports its operators and opset",
 }
@@ -138,14 +138,15 @@ def _only_rtx_lacks(request: Request, failure: Failure) -> bool:
 
 
 def _explain(request: Request, model: Model, reply: Reply, failure: Failure) -> str:
-    by_index = model.nodes[failure.index].name if 0 <= failure.index < len(model.nodes) else ""
     mentioned = (
         name for name in model.node if re.search(rf"(?<![^\s(\[]){re.escape(name)}(?:_\d+)?(?![\w/])", failure.message)
     )
-    node = failure.node or by_index or max(mentioned, key=len, default="")
+    node = failure.node or max(mentioned, key=len, default="")
     operator = failure.operator or (model.node[node].op_type if node in model.node else "")
     where = f" at node {node!r}" + (f" ({operator})" if operator else "") if node else ""
     remedy = next(text for sign, text in REMEDIES.items() if re.search(sign, failure.message, re.IGNORECASE))
+    if _only_rtx_lacks(request, failure):
+        remedy = "TensorRT-RTX lacks that operator: use --backend tensorrt, or export without it"
     builder = f"{BACKEND_TITLES[request.backend]} {reply.version}".strip()
     return f"{builder} cannot build {model.label}{where}: {failure.message.rstrip('.')}. {remedy}."
 

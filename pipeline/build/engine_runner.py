@@ -29,6 +29,8 @@ class EngineRunner(ABC):
         file = read_engine(Path(path))
         if isinstance(gpu := machine.find_gpu(), str):
             raise MachineError(f"Cannot run {path}: {gpu}. Run it on a machine with an NVIDIA GPU.")
+        if lacking := self.lacking():
+            raise MachineError(f"Cannot run {path}: {lacking}.")
         self.path, self.backend, self.metadata = file.path, file.backend, file.metadata
         self.runtime = load_runtime(file.backend)
         self.label = f"{BACKEND_TITLES[file.backend]} {self.runtime.version} on {gpu.name}, through {self.name}"
@@ -77,6 +79,11 @@ class EngineRunner(ABC):
                 finally:
                     self.engine = None  # before the TensorRT runtime that loaded it
                     self._loader = None
+
+    @staticmethod
+    @abstractmethod
+    def lacking() -> str | None:
+        """What has to be installed before this runner can work, if anything."""
 
     @abstractmethod
     def _open(self) -> None: ...

@@ -4,6 +4,7 @@ Neither is a stable interface. Whatever does not parse gives None, which the aud
 """
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -61,6 +62,7 @@ def from_log(messages: Iterable[str]) -> list[EngineLayer] | None:
         if len(inputs) + len(constants) + len(outputs) != line.count("{ Name: "):
             return None
         layers.append(_layer(found["name"], found["kind"], found["metadata"], inputs, outputs, "unknown"))
+        layers[-1].weights = max((math.prod(port.shape) for port in constants), default=0)
     return _with_profiles(layers)
 
 
@@ -92,7 +94,11 @@ def _inspected(entry: dict[str, Any]) -> EngineLayer:
     # With dynamic shapes a tensor's type can read "N/A", and only the weights or the kernel's name tell.
     weights = entry.get("Weights", {})
     hint = _type_in(weights["Type"] if weights.get("Count") else entry.get("TacticName", ""))
-    return _layer(entry["Name"], entry["LayerType"], entry.get("Metadata", ""), ports("Inputs"), ports("Outputs"), hint)
+    layer = _layer(
+        entry["Name"], entry["LayerType"], entry.get("Metadata", ""), ports("Inputs"), ports("Outputs"), hint
+    )
+    layer.weights = max([weights.get("Count", 0), *(math.prod(port.shape) for port in ports("Constants"))])
+    return layer
 
 
 def _layer(name: str, kind: str, metadata: str, inputs: list[Port], outputs: list[Port], hint: str) -> EngineLayer:

@@ -12,6 +12,19 @@ class PolygraphyRunner(EngineRunner):
     name = "Polygraphy"
     _runner: Any = None
 
+    @staticmethod
+    def lacking() -> str | None:
+        from polygraphy.cuda import wrapper
+        from polygraphy.exception import PolygraphyException
+        from polygraphy.logger import G_LOGGER
+
+        try:
+            with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
+                wrapper()
+        except (OSError, PolygraphyException):
+            return "the CUDA runtime library is missing (install the CUDA toolkit, or the nvidia-cuda-runtime package)"
+        return None
+
     def _open(self) -> None:
         from polygraphy.backend.trt import TrtRunner
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.build.engine_runner import EngineRunner
-from pipeline.build.machine import install_advice
+from pipeline.build.machine import install_advice, module_file
 from pipeline.core.engine import Shape
 from pipeline.core.errors import MachineError, one_line
 from pipeline.core.samples import Arrays
@@ -51,6 +51,10 @@ class PycudaRunner(EngineRunner):
     name = "pycuda"
     _gpu: Any = None
     _context: Any = None
+
+    @staticmethod
+    def lacking() -> str | None:
+        return None if module_file("pycuda") else "pycuda is not installed (extra `pycuda`, or use --runner polygraphy)"
 
     def _open(self) -> None:
         try:

@@ -27,6 +27,7 @@ class Request(BaseModel):
     compute_capabilities: list[str] = Field(default_factory=list)
     tf32: bool = False
     # Only a weakly typed network needs these; a strongly typed one takes its precision from the graph.
+    weak_model: Path | None = None  # built in place of `model`
     int8: bool = False
     fp16: bool = False
     pinned: dict[str, str] = Field(default_factory=dict)  # node name to "fp32" or "int8"
@@ -37,7 +38,6 @@ class Failure(BaseModel):
     message: str
     node: str = ""
     operator: str = ""
-    index: int = -1  # the node's position in the file, where its name is not given
 
 
 class Reply(BaseModel):

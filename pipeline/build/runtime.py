@@ -1,6 +1,5 @@
 """Importing one of the two TensorRT runtimes, with Polygraphy bound to it and its messages captured."""
 
-import importlib
 import re
 import sys
 from collections import deque
@@ -72,7 +71,10 @@ class Runtime:
 
 def load_runtime(backend: Backend) -> Runtime:
     try:
-        trt = importlib.import_module(MODULES[backend])
+        if backend == "tensorrt":
+            import tensorrt as trt
+        else:
+            import tensorrt_rtx as trt
     except (ImportError, OSError) as error:
         raise MachineError(
             f"Cannot import {MODULES[backend]}: {one_line(error)}. {install_advice(EXTRAS[backend])}."

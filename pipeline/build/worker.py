@@ -69,8 +69,9 @@ def _build(runtime: Runtime, request: Request, folder: Path, reply: Reply) -> No
     # 11 and RTX have no other kind of network than the strongly typed.
     builder, network = create_network(strongly_typed=classic and not weak and runtime.release < (11,))
     parser = runtime.trt.OnnxParser(network, runtime.logger)
-    if not parser.parse_from_file(str(request.model)):
-        errors = [_parser_failure(parser.get_error(index)) for index in range(parser.num_errors)]
+    model = request.weak_model if weak and request.weak_model else request.model
+    if not parser.parse_from_file(str(model)):
+        errors = [_parser_failure(parser.get_error(index), model) for index in range(parser.num_errors)]
         reply.failures = errors or [Failure(message=runtime.take_errors())]
         return
     config = _configure(runtime, request, builder, network, weak)
@@ -86,10 +87,14 @@ def _build(runtime: Runtime, request: Request, folder: Path, reply: Reply) -> No
     (folder / ENGINE_FILE).write_bytes(engine)
 
 
-def _parser_failure(error: Any) -> Failure:
-    if not hasattr(error, "node_name"):  # 8.6 gives only the node's index
-        return Failure(message=readable(error.desc()), index=error.node())
-    return Failure(message=readable(error.desc()), node=error.node_name(), operator=error.node_operator())
+def _parser_failure(error: Any, model: Path) -> Failure:
+    message = readable(error.desc())
+    if hasattr(error, "node_name"):
+        return Failure(message=message, node=error.node_name(), operator=error.node_operator())
+    import onnx  # 8.6 gives only the node's index
+
+    nodes, index = onnx.load(model, load_external_data=False).graph.node, error.node()
+    return Failure(message=message, node=nodes[index].name if 0 <= index < len(nodes) else "")
 
 
 def _configure(runtime: Runtime, request: Request, builder: Any, network: Any, weak: bool) -> Any:

@@ -50,6 +50,7 @@ class EngineLayer(Record):
     nodes: list[str] = Field(default_factory=list)
     inputs: list[Port] = Field(default_factory=list)
     outputs: list[Port] = Field(default_factory=list)
+    weights: int = 0  # the number of values in its largest constant
     profile: int = 0
 
 

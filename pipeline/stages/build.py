@@ -28,6 +28,7 @@ from pipeline.release.layout import FLOAT_MODEL, MODEL, PLAN, REJECTED_SUFFIX, w
 from pipeline.release.storage import duplicate
 from pipeline.release.workspace import Workspace
 from pipeline.stages.build_job import Job
+from pipeline.stages.execute import RUNNERS
 from pipeline.verify.audit import Audit, audit
 
 SCALE_TOLERANCE = 1e-3  # a scale may be stored in FP16
@@ -64,8 +65,8 @@ def check_machine(recipe: Recipe) -> None:
     compute_capabilities(recipe.compute_capability, recipe.precision == "fp8")
     if missing := [library for library in recipe.plugin if not library.is_file()]:
         raise InputError(f"There is no plugin library {missing[0]}. Check --plugin.")
-    if recipe.require == "executed" and recipe.runner == "pycuda" and machine.module_file("pycuda") is None:
-        raise MachineError(f"--runner pycuda needs pycuda. {machine.install_advice('pycuda')}.")
+    if recipe.require == "executed" and (lacking := RUNNERS[recipe.runner].lacking()):
+        raise MachineError(f"--require executed cannot be met: {lacking}.")
 
 
 def build_command(model_path: Path, out: Path, recipe: Recipe) -> BuildOutcome:

@@ -15,6 +15,7 @@ from pipeline.core.plan import WEIGHTED_OPS, Plan
 from pipeline.core.recipe import Recipe
 from pipeline.qdq.read import strip_qdq
 from pipeline.qdq.scope import is_qdq
+from pipeline.qdq.widen import widen
 
 MEBIBYTE = 1 << 20
 
@@ -38,6 +39,10 @@ class Job:
                 request.model = self.file.absolute()
             else:
                 save_model(model, request.model)
+            if self.backend == "tensorrt" and request.fp16 and request.int8:
+                # 8.6 has no FP16 Q/DQ. It takes an FP32 graph, the FP16 flag, and constraints on what stays FP32.
+                request.weak_model = Path(folder, "weak.onnx").absolute()
+                save_model(widen(model), request.weak_model)
             timing_cache = self.recipe.timing_cache if self.backend == "tensorrt" else None  # RTX times nothing
             return builder.build(request, model, engine, timing_cache)
 

@@ -108,8 +108,10 @@ def _try_backend(found: Diagnosis, backend: Backend, recipe: Recipe) -> None:
         if reason := why_not_runnable(backend):
             found.rows.append((f"{title}, running", f"not tried: {reason}"))
             return
-        for name in RUNNERS:
-            if name != "pycuda" or machine.module_file(name):
+        for name, runner in RUNNERS.items():
+            if lacking := runner.lacking():
+                found.rows.append((f"{title}, {name}", f"not tried: {lacking}"))
+            else:
                 _try_runner(found, f"{title}, {name}", name, path, model)
 
 

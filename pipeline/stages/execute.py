@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from pipeline.build.choice import why_not_runnable
+from pipeline.build.choice import compute_capabilities, why_not_runnable
 from pipeline.build.engine_file import read_engine
 from pipeline.build.engine_runner import EngineRunner
 from pipeline.build.polygraphy_runner import PolygraphyRunner
@@ -41,7 +41,10 @@ def why_not_executable(engine_path: Path, recipe: Recipe) -> str | None:
     """None where this machine has a GPU and a runtime for the engine."""
     file = read_engine(engine_path)
     record = _record_of(engine_path, file.engine)
-    return why_not_runnable(file.backend, record.result.compute_capabilities if record else recipe.compute_capability)
+    capabilities = (
+        record.result.compute_capabilities if record else compute_capabilities(recipe.compute_capability, False)
+    )
+    return why_not_runnable(file.backend, capabilities) or RUNNERS[recipe.runner].lacking()
 
 
 def open_engine(engine_path: Path, recipe: Recipe) -> EngineRunner:

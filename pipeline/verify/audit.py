@@ -1,5 +1,6 @@
 """Holding the builder's layer list against the plan: a build that succeeds proves little."""
 
+import math
 import re
 from collections import defaultdict
 from typing import Literal
@@ -73,7 +74,7 @@ class Audit(Record):
         if self.kernels is None:
             return "unknown: the builder's layer list could not be read"
         if self.passed:
-            moved = f", {self.activation_bytes / 1e6:.1f} MB of activations moved" if self.activation_bytes else ""
+            moved = f", {self.activation_bytes / 1e6:.4g} MB of activations moved" if self.activation_bytes else ""
             return f"no mismatch; {self.kernels} kernels, {self.quantized_kernels} of them quantized products{moved}"
         faults = self.mismatches or self.unknown
         named = "; ".join(f"{name} {node.note}" for name, node in list(faults.items())[:NAMED_IN_SUMMARY])
@@ -86,6 +87,7 @@ def audit(plan: Plan, model: Model, layers: list[EngineLayer] | None) -> Audit:
     if not layers:
         return Audit(status="unknown")
     naming, working = _layers_by_node(model, layers), _working_nodes(model)
+    _match_nameless_products(plan, model, layers, naming, working)
     nodes = {}
     for name, node in plan.nodes.items():
         if node.op not in WEIGHTED_OPS:
@@ -140,16 +142,19 @@ def _judge_other(node: NodePlan, layers: list[EngineLayer]) -> NodeAudit:
     if running:
         alone = len(running[0].nodes) == 1 and running[0].precision != "unknown"
         verdict.built = running[0].precision if alone else "fused"
-    if running and node.precision == "fp32" and node.op not in EXACT_OPS and all(map(_is_all_half, running)):
-        verdict.built, verdict.status = running[0].precision, "mismatch"
-        verdict.note = f"was planned in FP32 but runs in {verdict.built.upper()}"
+    exposed = running and node.precision == "fp32" and node.op not in EXACT_OPS
+    if exposed and all(_computes_in_half(node.op, layer) for layer in running):
+        verdict.built, verdict.status, verdict.note = "fp16", "mismatch", "was planned in FP32 but runs in FP16"
     return verdict
 
 
-def _is_all_half(layer: EngineLayer) -> bool:
-    """A generated kernel's name lists its steps, and with a Cast among them it may compute in FP32 inside."""
-    widens = "Cast" in layer.name or any(port.dtype == "fp32" for port in layer.outputs)
-    return layer.precision in HALF_TYPES and not widens
+def _computes_in_half(op: str, layer: EngineLayer) -> bool:
+    """A generated kernel's name lists its steps in order, by four letters each, and a Cast may widen the rest."""
+    before, cast, after = layer.name.partition("Cast")
+    if not cast:
+        return layer.precision in HALF_TYPES and all(port.dtype != "fp32" for port in layer.outputs)
+    floats = {port.dtype for port in layer.inputs if port.dtype in FLOAT_TYPES}
+    return bool(floats) and "fp32" not in floats and op[:4] in before and op[:4] not in after
 
 
 def _layers_by_node(model: Model, layers: list[EngineLayer]) -> dict[str, list[EngineLayer]]:
@@ -163,6 +168,22 @@ def _layers_by_node(model: Model, layers: list[EngineLayer]) -> dict[str, list[E
         for name in names:
             naming[name].append(layer)
     return naming
+
+
+def _match_nameless_products(
+    plan: Plan, model: Model, layers: list[EngineLayer], naming: dict[str, list[EngineLayer]], working: set[str]
+) -> None:
+    """TensorRT-RTX turns some 1x1 Convs into products that name no node. Their weights' size tells which they are."""
+    weighted = {name: node for name, node in plan.nodes.items() if node.op in WEIGHTED_OPS and name in working}
+    spare = [layer for layer in layers if layer.role == "product" and weighted.keys().isdisjoint(layer.nodes)]
+    lost = [name for name in weighted if not any(layer.role == "product" for layer in naming[name])] if spare else []
+    for name in sorted(lost, key=lambda name: weighted[name].precision == "fp16"):  # those are content with any float
+        size = math.prod(model.specs[model.node[name].input[1]].static_shape or (-1,))
+        for profile in {layer.profile for layer in spare}:
+            fitting = [layer for layer in spare if (layer.profile, layer.weights) == (profile, size)]
+            if fitting:
+                spare.remove(chosen := max(fitting, key=lambda layer: layer.precision == weighted[name].precision))
+                naming[name].append(chosen)
 
 
 def _own_layers(name: str, layers: list[EngineLayer]) -> list[EngineLayer]:

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+import pipeline
 from pipeline.build.implicit import entropy_calibrator
 from pipeline.build.runtime import load_runtime
 from pipeline.calibrators.cache import parse_cache
@@ -63,6 +64,18 @@ def test_an_fp32_layer_in_an_fp16_graph_stays_fp32(classic, tmp_path, version):
     outcome = build(half_net(), tmp_path)
     assert outcome.passed and outcome.audit.nodes["conv0"].built == "fp32"
     assert controls.builds[0].config._flags == ({"FP16", "OBEY_PRECISION_CONSTRAINTS"} if version == V8 else set())
+
+
+@pytest.mark.parametrize("version", [V8, V11])
+def test_int8_with_an_fp16_remainder_and_an_fp32_fallback(classic, tmp_path, version):
+    controls, net = classic(version), small_cnn()
+    options = {"calib": net.save_feeds(tmp_path / "calib", 2), "effort": "fast", "float": "fp16", "fp32": "conv1"}
+    pipeline.quantize(net.save(tmp_path / "model.onnx"), out=tmp_path / "out", **options)
+    checked = pipeline.build_engine(tmp_path / "out" / "model.int8.onnx", out=tmp_path / "out").audit
+    assert checked.passed and [checked.nodes[f"conv{index}"].built for index in range(3)] == ["int8", "fp32", "int8"]
+    assert controls.builds[0].config._flags == (
+        {"INT8", "FP16", "OBEY_PRECISION_CONSTRAINTS"} if version == V8 else set()
+    )
 
 
 @every_version
@@ -136,7 +149,7 @@ def test_dla_gets_the_float_graph_and_a_cache(classic, tmp_path, version, header
     assert (built.config.default_device_type.name, built.config.DLA_core) == ("DLA", 1)
     cache = built.calibration_cache.decode()
     assert cache.startswith(f"{header}-EntropyCalibration2\n")
-    assert parse_cache(cache, "cache") == pytest.approx({"x": 0.04 * 127, "relu0_out": 0.04 * 127})
+    assert [parse_cache(cache, "cache")[name] for name in ("x", "relu0_out")] == pytest.approx([0.04 * 127] * 2)
 
 
 @pytest.mark.parametrize(("version", "expected"), [(V10, "finds 0 DLA cores"), (V11, "has no calibrator")])

@@ -33,8 +33,9 @@ def infer(release, *arguments, save):
     return status, json.loads((save / "detections.json").read_text()) if status == 0 else None
 
 
-def test_from_onnx_to_an_engine_and_on_to_boxes(classic, demo, tmp_path):
+def test_from_onnx_to_an_engine_and_on_to_boxes(classic, demo, tmp_path, monkeypatch):
     classic()
+    monkeypatch.setattr("pipeline.stages.verify._stage_page", lambda *_: None)
     (tmp_path / "recipe.toml").write_text(
         'effort = "fast"\nmin_retention = 0.8\nmax_precision_drop = 30\nmax_recall_drop = 30\n'
     )

@@ -7,9 +7,11 @@ import numpy as np
 import onnx
 import pytest
 
+import pipeline
 from pipeline.build import builder, worker
 from pipeline.build.engine_file import read_engine
 from pipeline.build.record import load_build
+from pipeline.cli import execute
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.plan_file import save_plan
 from pipeline.core.recipe import Recipe
@@ -229,3 +231,35 @@ def test_the_stored_record_opens_and_a_newer_one_is_refused(tmp_path):
     (tmp_path / "build.json").write_text(json.dumps({"format": record.format, "version": 2}))
     with pytest.raises(InputError, match="Upgrade"):
         load_build(tmp_path / "build.json")
+
+
+def test_a_conv_that_the_builder_turns_into_a_nameless_product(rtx, tmp_path):
+    net = Net()
+    weight, bias = (net.const(net.rng.standard_normal(shape), np.float16) for shape in ((256, 256, 1, 1), 256))
+    mixed = net.op("Conv", net.input(shape=(1, 256, 20, 20), dtype=np.float16), weight, bias)
+    outcome = build(net.output(mixed, dtype=np.float16), tmp_path)
+    assert not any("conv0" in layer.nodes for layer in outcome.result.layers)
+    assert outcome.passed and outcome.audit.nodes["conv0"].built == "fp16"
+
+
+def test_require_executed_exits_3_before_the_model_or_the_data_is_read(no_gpu, tmp_path, capsys):
+    absent = [str(tmp_path / name) for name in ("model.onnx", "calib", "out")]
+    assert execute(["run", absent[0], "--calib", absent[1], "--out", absent[2], "--require", "executed"]) == 3
+    assert "no NVIDIA driver" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+def test_a_model_that_ends_in_a_plugin_is_quantized_up_to_it(rtx, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.stages.verify._stage_page", lambda *_: None)
+    net = Net()
+    features = net.block(net.block(net.input()))
+    boxes, scores = (net.op("Reshape", net.conv(features, cout=4, k=1), net.ints([1, 64, 4])) for _ in range(2))
+    count, *_ = net.op(
+        "EfficientNMS_TRT", boxes, net.op("Sigmoid", scores), outputs=4, domain="TRT", max_output_boxes=9
+    )
+    model, data = net.output(count, [1, 1], np.int32).save(tmp_path / "model.onnx"), net.save_feeds(tmp_path / "data")
+    report = pipeline.run(model, calib=data, out=tmp_path / "out", effort="fast")
+    kinds = [node.op_type for node in onnx.load(tmp_path / "out" / "model.int8.onnx").graph.node]
+    assert (report.verdict, report.evidence) == ("pass", "simulated")
+    assert "QuantizeLinear" in kinds and kinds[-1] == "EfficientNMS_TRT"
+    assert "efficientnms_trt0_out were not checked" in " ".join(report.notes)
+    assert "use --backend tensorrt" in " ".join(report.notes)

@@ -10,7 +10,7 @@ import pytest
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.recipe_file import make_recipe
 from pipeline.stages import execute
-from pipeline.stages.build import build_command
+from pipeline.stages.build import build_command, check_machine
 from pipeline.stages.verify import verify_command
 from pipeline.verify.engine_checks import Latency
 from tests.graphs import Net
@@ -132,6 +132,15 @@ def test_what_lies_behind_a_plugin_is_said_to_be_unchecked(classic, tmp_path):
     report = verify_on_the_gpu(tmp_path, plugin=True)
     assert (report.verdict, report.evidence) == ("pass", "built")
     assert "cannot run Pick_TRT, so pick_trt0_out could be checked only for NaN" in " ".join(report.notes)
+
+
+def test_a_runner_that_is_not_installed_is_known_before_any_work(classic, tmp_path, monkeypatch):
+    classic()
+    monkeypatch.setattr("pipeline.build.pycuda_runner.module_file", lambda name: None)
+    with pytest.raises(MachineError, match="pycuda is not installed"):
+        check_machine(make_recipe(require="executed", runner="pycuda"))
+    with pytest.raises(MachineError, match="pycuda is not installed"):
+        verify_on_the_gpu(tmp_path, runner="pycuda")
 
 
 def test_the_engine_of_another_model(classic, tmp_path):

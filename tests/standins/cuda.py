@@ -16,11 +16,12 @@ OUT_OF_MEMORY = 2
 
 
 class Gpu:
+    _addresses = count(1 << 60, 1 << 32)
+
     def __init__(self, capability=(8, 9)):
         self.capability = capability
         self.memory, self.streams, self.pinned = {}, {}, {}
         self.allocations, self.largest_allocation = 0, 1 << 30
-        self._addresses = count(1 << 60, 1 << 32)
 
     def allocate(self, size):
         if size > self.largest_allocation:
@@ -133,7 +134,7 @@ def pycuda_driver(gpu):
             gpu.synchronize(self.handle)
 
         def __del__(self):
-            gpu.streams.pop(self.handle)
+            gpu.streams.pop(self.handle, None)
 
     def is_pinned(array):
         return any(np.shares_memory(array, np.frombuffer(held, np.uint8)) for held in gpu.pinned.values())

@@ -6,11 +6,12 @@ A test module gets them with `pytest_plugins = ["tests.standins.machine"]`.
 import ctypes
 import importlib.machinery
 import sys
-from types import ModuleType
+from functools import cache
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
-from pipeline.build import builder, machine, worker
+from pipeline.build import builder, machine, runtime, worker
 from pipeline.verify import latency
 from tests.standins import cuda
 from tests.standins.tensorrt import V10, Controls, make_tensorrt
@@ -42,18 +43,37 @@ def no_builder(monkeypatch, no_gpu):
     monkeypatch.setattr(machine, "is_installed", lambda backend: False)
 
 
+@cache
+def _stand_in(version):
+    """Kept for the session with the Polygraphy that is bound to it, because importing that again is slow."""
+    controls, gpu = Controls(), cuda.Gpu()
+    return SimpleNamespace(controls=controls, gpu=gpu, trt=make_tensorrt(version, gpu, controls), modules={}, loaded={})
+
+
+def _swap_polygraphy(modules):
+    before = _polygraphy_modules()
+    for name in before:
+        del sys.modules[name]
+    sys.modules.update(modules)
+    return before
+
+
 @pytest.fixture
 def classic(monkeypatch, in_process):
     """`classic(version)` installs that stand-in and returns its Controls, with the GPU as `.gpu`."""
-    before, load_library = _polygraphy_modules(), ctypes.CDLL
+    load_library, installed = ctypes.CDLL, [outside := SimpleNamespace()]
     monkeypatch.setattr(machine, "find_gpu", machine.find_gpu.__wrapped__)
     monkeypatch.setattr(machine, "is_installed", lambda backend: backend == "tensorrt")
     monkeypatch.setattr(latency, "WARM_UP_RUNS", 1)
     monkeypatch.setattr(latency, "RUNS_PER_TURN", 1)
 
     def install(version=V10):
-        controls = Controls()
-        controls.gpu = gpu = cuda.Gpu()
+        held = _stand_in(version)
+        installed[-1].modules = _swap_polygraphy(held.modules)
+        installed.append(held)
+        held.controls.__init__()
+        held.gpu.__init__()
+        held.controls.gpu = gpu = held.gpu
 
         def library(name, *arguments, **options):
             if "cudart" in str(name):
@@ -65,12 +85,11 @@ def classic(monkeypatch, in_process):
         pycuda.__spec__ = importlib.machinery.ModuleSpec("pycuda", None, origin=__file__)
         pycuda.driver = cuda.pycuda_driver(gpu)
         monkeypatch.setattr(ctypes, "CDLL", library)
-        monkeypatch.setitem(sys.modules, "pycuda", pycuda)
-        monkeypatch.setitem(sys.modules, "pycuda.driver", pycuda.driver)
-        monkeypatch.setitem(sys.modules, "tensorrt", make_tensorrt(version, gpu, controls))
-        return controls
+        monkeypatch.setattr(runtime, "_loaded", held.loaded)
+        for name, module in {"pycuda": pycuda, "pycuda.driver": pycuda.driver, "tensorrt": held.trt}.items():
+            monkeypatch.setitem(sys.modules, name, module)
+        return held.controls
 
     yield install
-    for name in _polygraphy_modules():
-        del sys.modules[name]
-    sys.modules.update(before)
+    if installed[-1] is not outside:
+        installed[-1].modules = _swap_polygraphy(outside.modules)

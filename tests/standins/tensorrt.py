@@ -218,6 +218,11 @@ def make_tensorrt(version, gpu, controls):
             return "Precision flags may not be set on a strongly typed network"
         if has_qdq and not network._strong and "INT8" not in config._flags:
             return "Int8 precision has been set for a layer or layer output, but int8 is not configured in the builder"
+        halves = (array.dtype == np.float16 for array in network._model.weights.values())
+        if has_qdq and major < 10 and any(halves):
+            return (
+                "Assertion failed: scaleAllPositive && Scale coefficients must all be positive"  # it reads them as FP32
+            )
         if not config._profiles and any(spec.static_shape is None for spec in network._model.inputs):
             return "Network has dynamic or shape inputs, but no optimization profile has been defined"
         return controls.build_error

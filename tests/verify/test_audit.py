@@ -51,7 +51,8 @@ def test_faults_are_named(layers, status, words):
 
 
 @pytest.mark.parametrize(
-    ("op", "name", "passed"), [("Exp", "Exp", False), ("Exp", "CastExpCast", True), ("Relu", "Relu", True)]
+    ("op", "name", "passed"),
+    [("Exp", "Exp", False), ("Exp", "CastExpCast", True), ("Sigmoid", "SigmCast", False), ("Relu", "Relu", True)],
 )
 def test_fp32_arithmetic_without_weights_must_stay_fp32(op, name, passed):
     net = Net()
