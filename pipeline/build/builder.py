@@ -31,16 +31,20 @@ WEIGHTS_MEMORY = re.compile(r"Total Weights Memory: (\d+)")
 NODE_IN_HAND = re.compile(r"(?:Parsing node|Registering layer): (.+?) (?:\[\w+\]|for ONNX node)")
 CONTRADICTED_PROFILE = re.compile(r"not self-consistent|reshape (would change|changes) volume", re.IGNORECASE)
 MISSING_FROM_RTX = re.compile(r"has no runners that implement it|plugin creator version \d+ was not found")
+# RTX builds without a GPU, and yet ends many errors with this, whatever their cause.
+NO_DRIVER_TAIL = re.compile(
+    r"[;\s]*(\[\S+\] )?Error Code 1: Cuda Runtime \( ?\(cudaError 35[^)]*\)\)|\s*\(cudaError 35: CUDA driver[^)]*\)"
+)
 # The first that matches the builder's message is given.
 REMEDIES = {
     r"No space left|quota exceeded": "Free some space, or choose another --out",
     r"Plugin not found|could not find plugin": "Load its plugin with --plugin, or export the model without it",
     r"workspace limit|insufficient workspace|workspace memory": "Raise --workspace, or leave it out",
     r"out of memory|OutOfMemory|bad_alloc|SIGKILL": "Free some memory, or lower --workspace or --max-batch",
+    r"zero point|\bscales?\b|must have type": "`trt-pipeline lint` explains this, and `lint --fix` may repair it",
     r"HW-specific datatypes|FP8": "FP8 needs compute capability 8.9 and TensorRT 10: build for such a GPU, or use INT8",
     r"CUDA init|driver|no CUDA-capable": "Install a driver that suits this TensorRT, or use --backend tensorrt-rtx",
     r"not find any implementation": "This GPU has no kernel for it: keep that node in float with --fp32",
-    r"zero point|\bscales?\b|must have type": "`trt-pipeline lint` explains this, and `lint --fix` may repair it",
     CONTRADICTED_PROFILE.pattern: "Give shapes that the model can take, or export it with truly dynamic axes",
     r"": "Run `trt-pipeline lint` on the model, and check that this TensorRT supports its operators and opset",
 }
@@ -138,6 +142,8 @@ def _only_rtx_lacks(request: Request, failure: Failure) -> bool:
 
 
 def _explain(request: Request, model: Model, reply: Reply, failure: Failure) -> str:
+    if request.backend == "tensorrt-rtx":
+        failure = failure.model_copy(update={"message": NO_DRIVER_TAIL.sub("", failure.message)})
     mentioned = (
         name for name in model.node if re.search(rf"(?<![^\s(\[]){re.escape(name)}(?:_\d+)?(?![\w/])", failure.message)
     )

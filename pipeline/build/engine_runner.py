@@ -116,7 +116,7 @@ class EngineRunner(ABC):
             raise MachineError(
                 f"{BACKEND_TITLES[self.backend]} {self.runtime.version} cannot load {self.path}: "
                 f"{self.runtime.take_errors()}. An engine runs only on the TensorRT version and the kind of GPU "
-                "that it was built for, with its plugins: build it again here, or add --plugin."
+                "that it was built for: build it again here. Check the driver and --plugin too."
             )
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self.dtypes = {name: np.dtype(trt.nptype(engine.get_tensor_dtype(name))) for name in names}

@@ -12,12 +12,13 @@ from typing import Any, Literal
 from pipeline.core.engine import FLOAT_TYPES, EngineLayer, Port
 from pipeline.core.plan import QUANTIZED
 
+# The fields between a layer's tensors and its metadata differ from kind to kind.
 LOG_LAYER = re.compile(
-    r"Name: (?P<name>.*?), LayerType: (?P<kind>\w+), Inputs: \[(?P<inputs>.*?)\], Constants: \[(?P<constants>.*?)\], "
-    r"Outputs: \[(?P<outputs>.*?)\], TacticName: .*?, StreamId: \d+,.*? Metadata: ?(?P<metadata>.*)",
+    r"Name: (?P<name>.*?), LayerType: (?P<kind>\w+), Inputs: \[(?P<inputs>|.*?\})\], "
+    r"(?:Constants: \[(?P<constants>|.*?\})\], )?Outputs: \[(?P<outputs>|.*?\})\],.*? Metadata: ?(?P<metadata>.*)",
     re.DOTALL,
 )
-LOG_PORT = re.compile(r"\{ Name: (.*?), Dimensions: \[([-\d,]*)\],.*?Datatype: (\w+)", re.DOTALL)
+LOG_PORT = re.compile(r"\{ Name: (.*?), (?:Location: \w+, )?Dimensions: \[([-\d,]*)\],.*?Datatype: (\w+)", re.DOTALL)
 ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f\s]*(?:\[ONNX Layer: |\Z))", re.DOTALL)
 FUSED_NAME = re.compile(r" \+ | \|\| |PWN\(|\)(?=$|[ ,)])|, ")
 PROFILE_TAG = re.compile(r" ?\[profile (\d+)\]")
@@ -58,7 +59,7 @@ def from_log(messages: Iterable[str]) -> list[EngineLayer] | None:
     for line in lines:
         if (found := LOG_LAYER.fullmatch(line)) is None:
             return None
-        inputs, constants, outputs = (_log_ports(found[side]) for side in ("inputs", "constants", "outputs"))
+        inputs, constants, outputs = (_log_ports(found[side] or "") for side in ("inputs", "constants", "outputs"))
         if len(inputs) + len(constants) + len(outputs) != line.count("{ Name: "):
             return None
         layers.append(_layer(found["name"], found["kind"], found["metadata"], inputs, outputs, "unknown"))

@@ -13,9 +13,7 @@ from pipeline.core.errors import InputError, MachineError, one_line
 
 ERROR_SEVERITIES = ("INTERNAL_ERROR", "ERROR")
 KEPT_ERRORS = 8
-# Without a GPU the builder ends many errors with this, whatever their cause.
-NO_DRIVER_TAIL = re.compile(r"[\s(]*(?:With )?cudaError 35: CUDA driver version is insufficient.*", re.DOTALL | re.I)
-SOURCE_LOCATION = re.compile(r" In \w+ at /\S+:\d+|^\[\w+\.cpp::[^\]]*\] ")
+SOURCE_LOCATION = re.compile(r" ?In \w+ at /\S+:\d+ ?|^\[\w+\.cpp::[^\]]*\] ")
 _loaded: dict[Backend, "Runtime"] = {}
 
 
@@ -90,7 +88,7 @@ def load_runtime(backend: Backend) -> Runtime:
 
 def readable(message: str) -> str:
     """One of TensorRT's messages without its source locations."""
-    return one_line(SOURCE_LOCATION.sub("", NO_DRIVER_TAIL.sub("", message).strip() or message), 600)
+    return one_line(SOURCE_LOCATION.sub(" ", message), 600)
 
 
 def _bind_polygraphy(runtime: Runtime) -> None:

@@ -89,6 +89,14 @@ def test_a_graph_that_branches(rtx, tmp_path):
     assert build(foreign.branching(), tmp_path).audit.quantized_kernels
 
 
+def test_a_recurrent_layer_over_a_dynamic_length(rtx, tmp_path):
+    net = Net()
+    steps = net.op("Reshape", int8_conv(net, net.input(shape=DYNAMIC)), net.ints([-1, 1, 1024]))
+    weights = (net.const(net.rng.standard_normal((1, 16, width))) for width in (1024, 4))
+    outcome = build(net.output(net.op("LSTM", steps, *weights, hidden_size=4)), tmp_path)
+    assert outcome.passed and {"ShapeHostToDevice", "cjmp"} <= {layer.kind for layer in outcome.result.layers}
+
+
 def test_a_layer_list_that_does_not_parse_is_never_a_pass(rtx, tmp_path, monkeypatch):
     def with_another_layout(folder):
         worker.serve(folder)
@@ -120,6 +128,7 @@ def test_compute_capabilities(rtx, tmp_path):
     ("net", "options", "expected"),
     [
         (foreign.one_conv(zero=3), {}, r"at node .*QuantizeLinear\): .*Non-zero zero point.*lint"),
+        (foreign.integer_bias(), {}, r"has type Int32.*lint --fix"),
         (qdq_net(), {"workspace": 0}, "Raise --workspace"),
         (foreign.suppression(), {"backend": "tensorrt-rtx"}, r"\(NonMaxSuppression\).*--backend tensorrt"),
         (foreign.suppression(), {"require": "built"}, "lacks that operator"),
@@ -128,7 +137,7 @@ def test_compute_capabilities(rtx, tmp_path):
 def test_refusals_quote_the_builder(rtx, tmp_path, net, options, expected):
     with pytest.raises(MachineError, match=expected) as caught:
         build(net, tmp_path, **options)
-    assert "cudaError" not in str(caught.value) and engines_in(tmp_path) == []
+    assert "cuda" not in str(caught.value).lower() and engines_in(tmp_path) == []
 
 
 def test_an_operator_that_only_rtx_lacks_is_simulated_under_auto(rtx, tmp_path, caplog):
