@@ -19,9 +19,6 @@ CHECK_EVERY = 5  # every fifth batch is kept aside, to tell whether a step helps
 WIDEST = 4608  # longer dot products are rounded in independent stretches
 DAMPING = 0.01
 BATCHES_AT_A_TIME = 8
-import os
-
-REFIT = float(os.environ.get("REFIT", 0))
 
 
 @dataclass(frozen=True)
@@ -70,21 +67,14 @@ class _Moments:
         pieces = -(-depth // WIDEST)
         self.stretches = [slice(depth * index // pieces, depth * (index + 1) // pieces) for index in range(pieces)]
         self.count, self.scale = sum(part.shape[1] for part in parts), grid.scale
-        self.mean, self.drift = np.zeros((groups, depth, 1)), np.zeros((groups, depth, 1))
+        self.mean, self.float_mean = np.zeros((groups, depth, 1)), np.zeros((groups, depth, 1))
         self.second: list[np.ndarray] = []
         for start in range(0, len(parts), BATCHES_AT_A_TIME):
             floats = patches.as_floats(parts[start : start + BATCHES_AT_A_TIME])
             codes = grid.codes(floats) - grid.zero if grid.zero.any() else grid.codes(floats)
             self.mean += codes.sum(2, keepdims=True) / self.count
-            reach = grid.scheme.qmax - grid.scheme.qmin
-            self.drift += (
-                floats.clip(
-                    *((np.array([grid.scheme.qmin, grid.scheme.qmax], np.float32) - grid.zero) * grid.scale)
-                ).sum(2, keepdims=True)
-                / self.count
-                if not os.environ.get("CLIPBIAS")
-                else floats.sum(2, keepdims=True) / self.count
-            )
+            # What clipping takes from a few peaks must not be handed back to every position.
+            self.float_mean += floats.clip(*grid.ends).sum(2, keepdims=True) / self.count
             for index, stretch in enumerate(self.stretches if second else ()):
                 product = _gram(codes[:, stretch])
                 if start:
@@ -112,7 +102,7 @@ class _Moments:
         return np.concatenate(rounded, axis=2)
 
     def bias_shift(self, weight: np.ndarray, rounded: np.ndarray) -> np.ndarray:
-        return (weight @ self.drift - rounded @ (self.mean * self.scale)).astype(np.float32)
+        return (weight @ self.float_mean - rounded @ (self.mean * self.scale)).astype(np.float32)
 
 
 def _gram(values: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from pipeline.core.runner import OnnxRunner, is_plugin
 
 RANDOM_OPS = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
 # Folding stops at these readers' operands: anything more could turn a small Expand into a large constant.
-WANT_CONSTANTS = (
+CONSTANT_READING_OPS = (
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "BatchNormalization", "LayerNormalization"),
     *("InstanceNormalization", "Add", "Sub", "Mul", "Div", "Pad", "PRelu", "Clip"),
 )
@@ -35,7 +35,7 @@ def fold_constants(model: Model) -> Model:
     wanted = dict.fromkeys(
         name
         for node in model.nodes
-        if node.op_type in WANT_CONSTANTS and node.output[0] not in known
+        if node.op_type in CONSTANT_READING_OPS and node.output[0] not in known
         for name in node.input
         if name in known and name in model.producer and name not in model.output_names
     )

@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.core.plan import Quantizer
 from pipeline.core.target import Scheme
 
-CODE_TYPES: dict[str, type] = {"int8": np.int8, "uint8": np.uint8, "fp8": ml_dtypes.float8_e4m3fn}
+CODE_TYPES: dict[str, type[np.generic]] = {"int8": np.int8, "uint8": np.uint8, "fp8": ml_dtypes.float8_e4m3fn}
 SMALLEST_SCALE = {"fp32": 1e-20, "fp16": float(np.finfo(np.float16).smallest_subnormal)}
 CLIP_RATIOS = np.linspace(1, 0.5, 11)
 
@@ -46,10 +46,14 @@ class Grid:
         )
 
     @property
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and highest value that a code can stand for."""
+        return (self.scheme.qmin - self.zero) * self.scale, (self.scheme.qmax - self.zero) * self.scale
+
+    @property
     def threshold(self) -> float:
         """The largest magnitude that is kept, on the side that the scale was derived from."""
-        ends = [self.scheme.qmax] if self.scheme.symmetric else [self.scheme.qmin, self.scheme.qmax]
-        return max(float(np.abs((end - self.zero) * self.scale).max()) for end in ends)
+        return float(np.abs(self.ends[1] if self.scheme.symmetric else self.ends).max())
 
     def store_in(self, quantizer: Quantizer) -> None:
         # The shortest decimal that reads back as the same float32 keeps the plan legible.

@@ -1,11 +1,12 @@
 """Running the unquantized remainder in FP16, behind the model's own input and output types."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto
 
+from pipeline.core.cost import RECURRENT_OPS
 from pipeline.core.editor import Editor
 from pipeline.core.model import Model
 from pipeline.core.nodes import reads, subgraphs
@@ -17,7 +18,7 @@ from pipeline.qdq.tail import LAYOUT_OPS, QDQ_OPS, SHAPE_OPS
 HALF_MAX = float(np.finfo(np.float16).max)
 HALF_TINY = float(np.finfo(np.float16).tiny)
 HEADROOM = 4  # between the peak seen in calibration and FP16's end
-READS_ANY_TYPE = (*SHAPE_OPS, "Cast")
+ANY_TYPE_OPS = (*SHAPE_OPS, "Cast")
 
 
 def keep_out_of_half(model: Model, plan: Plan, peaks: Mapping[str, float]) -> None:
@@ -47,20 +48,31 @@ def _trouble(model: Model, node: NodeProto, peaks: Mapping[str, float]) -> str |
 
 
 def shield_fp32_layers(model: Model, plan: Plan) -> None:
-    """TensorRT turns Cast > lone Conv > Cast back into FP16, weights and all. One more FP32 node prevents that."""
+    """TensorRT turns Cast > lone Conv > Cast back into FP16, weights and all, and cannot build Cast > LSTM.
+
+    One FP32 node that does arithmetic, behind the former and before the latter, prevents both.
+    """
+
+    def readers(node: NodeProto) -> list[NodeProto]:
+        return model.consumers(node.output[0])
+
+    def feeders(node: NodeProto) -> list[NodeProto]:
+        return [model.producer[name] for name in node.input[:1] if name in model.producer]
+
     for layer in model.nodes:
-        if layer.op_type not in WEIGHTED_OPS or plan.nodes[layer.name].precision != "fp32":
+        if layer.op_type not in (*WEIGHTED_OPS, *RECURRENT_OPS) or plan.nodes[layer.name].precision != "fp32":
             continue
-        pending = list(model.consumers(layer.output[0]))
+        neighbours = readers if layer.op_type in WEIGHTED_OPS else feeders
+        pending = list(neighbours(layer))
         while pending:
             node = pending.pop()
             entry = plan.nodes[node.name]
             if entry.precision == "fp16":
                 entry.precision, entry.rule = "fp32", "island"
-                entry.reason = f"keeps TensorRT from running {layer.name} in FP16"
+                entry.reason = f"lets TensorRT run {layer.name} in FP32"
             entry.wide = entry.wide or entry.quantized
             if node.op_type in LAYOUT_OPS:
-                pending += model.consumers(node.output[0])
+                pending += neighbours(node)
 
 
 def in_half(written: Model, plan: Plan) -> Model:
@@ -83,12 +95,12 @@ def all_half(model: Model) -> Model:
 
 def _half_ports(model: Model, node: NodeProto) -> list[int]:
     """The float32 inputs that can be FP16; none unless the float outputs then are too."""
-    if is_plugin(node) or node.domain or any(subgraphs(node)) or node.op_type in READS_ANY_TYPE:
+    if is_plugin(node) or node.domain or any(subgraphs(node)) or node.op_type in ANY_TYPE_OPS:
         return []
     schema = onnx.defs.get_schema(node.op_type, model.opset)
     allowed = {rule.type_param_str for rule in schema.type_constraints if "tensor(float16)" in rule.allowed_type_strs}
 
-    def kinds(names: list[str], formal: list[onnx.defs.OpSchema.FormalParameter]) -> dict[int, str]:
+    def kinds(names: list[str], formal: Sequence[onnx.defs.OpSchema.FormalParameter]) -> dict[int, str]:
         floats = (port for port, name in enumerate(names) if name and model.specs[name].dtype == np.float32)
         return {port: formal[min(port, len(formal) - 1)].type_str for port in floats}
 
@@ -115,7 +127,7 @@ class _Halver:
             ports = self.ports.get(node.name, [])
             for port, name in enumerate(node.input):
                 if name and self.model.specs[name].dtype == np.float32:
-                    stays = node.op_type in READS_ANY_TYPE and (name, False) not in self.forms
+                    stays = node.op_type in ANY_TYPE_OPS and (name, False) not in self.forms
                     self.editor.set_input(
                         node.name,
                         port,

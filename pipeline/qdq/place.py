@@ -246,11 +246,11 @@ class _Placer:
         for tensors in self.prepared.shared_scales:
             ties.join(tensors)
         names: dict[str, str] = {}
-        for (node, side, port), tensor in sorted(self.edges.items(), key=lambda edge: self.model.position[edge[0][0]]):
+        for (owner, side, port), tensor in sorted(self.edges.items(), key=lambda edge: self.model.position[edge[0][0]]):
             name = names.setdefault(
                 ties.root(tensor) if tensor in active else f"alone:{tensor}", f"activation:{tensor}"
             )
             blank = Quantizer(kind="activation", tensors=[], scheme=self.target.activations)
             if tensor not in (members := self.plan.quantizers.setdefault(name, blank).tensors):
                 members.append(tensor)
-            getattr(self.plan.nodes[node], side)[port] = name
+            getattr(self.plan.nodes[owner], side)[port] = name

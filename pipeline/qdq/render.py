@@ -13,7 +13,7 @@ def render_in_fp32(model: Model, plan: Plan, fitted: Fitted) -> Model:
 
 
 def render(model: Model, plan: Plan, fitted: Fitted) -> Model:
-    """With an FP16 remainder this also records, in the plan, the nodes that have to stay FP32 beside its FP32 layers."""
+    """With an FP16 remainder this also records in the plan what has to stay FP32 beside its FP32 layers."""
     if plan.float_type == "fp32":
         return render_in_fp32(model, plan, fitted)
     shield_fp32_layers(model, plan)

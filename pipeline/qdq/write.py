@@ -58,7 +58,7 @@ class _Writer:
 
     def _weight(self, layer: Layer, name: str) -> str:
         quantizer, tensor = self._scaled(name), layer.node.input[layer.weight_port]
-        if quantizer.axis not in (None, layer.weight_axis) or np.size(quantizer.scale) != (
+        if quantizer.axis not in (None, layer.weight_axis) or np.size(quantizer.scale or 0) != (
             1 if quantizer.axis is None else layer.weight.shape[quantizer.axis]
         ):
             raise InputError(
@@ -111,8 +111,7 @@ class _Writer:
                 self.editor.constant(f"{stem}_zero_point", zero),
             ]
         if quantizer.kind == "activation" and _is_narrow(quantizer):
-            ends = ((code - grid.zero) * grid.scale for code in (quantizer.scheme.qmin, quantizer.scheme.qmax))
-            limits = [self.editor.constant(f"{stem}_limit", np.float32(end)) for end in ends]
+            limits = [self.editor.constant(f"{stem}_limit", np.float32(end)) for end in grid.ends]
             tensor = self.editor.add("Clip", f"{stem}_Clip", [tensor, *limits])
         axis = {} if quantizer.axis is None else {"axis": quantizer.axis}
         codes = self.editor.add(
@@ -130,6 +129,11 @@ class _Writer:
         if not (np.isfinite(scale) & (scale > 0)).all() or (quantizer.kind == "activation" and scale.ndim):
             raise InputError(
                 f"Quantizer {name!r} needs a finite, positive scale (one only, on an activation). Correct the plan."
+            )
+        zero = np.asarray(quantizer.zero_point)
+        if zero.size not in (1, scale.size) or (zero.any() and quantizer.scheme.symmetric):
+            raise InputError(
+                f"Quantizer {name!r} needs a zero point for each scale, all 0 if symmetric. Correct the plan."
             )
         return quantizer
 

@@ -25,9 +25,9 @@ def record_accumulated(float_model: Model, quantized: Model, plan: Plan, source:
         for name, tensor in tensors.items():
             if (signal := wanted.pop(tensor)).shape == (other := got.pop(twins[name])).shape:
                 powers[name] += [_power(other - signal), _power(signal)]
-    for name, (noise, signal) in powers.items():
-        if signal > 0 and np.isfinite(noise / signal):
-            plan.sensitivity[name].accumulated = float(f"{noise / signal:.4g}")
+    for name, (noise, power) in powers.items():
+        if power > 0 and np.isfinite(noise / power):
+            plan.sensitivity[name].accumulated = float(f"{noise / power:.4g}")
 
 
 def _power(values: np.ndarray) -> float:

@@ -51,9 +51,8 @@ def _whole(plan: Plan) -> list[str]:
             f"{search.measure}: {search.reached:.4f} on {search.samples} held-back samples; {search.wanted:g} wanted."
         )
         for step in search.steps:
-            lines.append(
-                f"  {step.group} {step.action}: {step.retention_before:.4f} -> {step.retention_after:.4f} ({step.reason})"
-            )
+            gain = f"{step.retention_before:.4f} -> {step.retention_after:.4f}"
+            lines.append(f"  {step.group} {step.action}: {gain} ({step.reason})")
     return lines
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.calibrators.cache import read_cache
 from pipeline.calibrators.peaks import observe_peaks
+from pipeline.calibrators.threshold_file import read_thresholds
 from pipeline.core.cost import specs_for
 from pipeline.core.errors import InputError
 from pipeline.core.model import Model
@@ -84,7 +84,7 @@ def make_plan(ws: Workspace, source: Model, calib: Source, recipe: Recipe) -> tu
 
 def _import_thresholds(plan: Plan, recipe: Recipe) -> None:
     assert recipe.thresholds is not None
-    known, taken = read_cache(recipe.thresholds), 0
+    known, taken = read_thresholds(recipe.thresholds), 0
     quantizers = activation_quantizers(plan).values()
     for quantizer in quantizers:
         if threshold := max(known.get(name, 0.0) for name in quantizer.tensors):
@@ -110,7 +110,7 @@ def _avoid_non_finite(plan: Plan, stats: Stats) -> None:
         for tensor in quantizer.tensors:
             if stats.tensors[tensor].has_nan:
                 raise InputError(
-                    f"The float model computes NaN in {tensor!r} on this data. Check the data's range and preprocessing."
+                    f"The float model computes NaN in {tensor!r} on this data. Check its range and preprocessing."
                 )
             if stats.tensors[tensor].non_finite:
                 move_to_float(plan, dict.fromkeys(users[name], ("infinite", f"{tensor} holds infinities")))

@@ -106,10 +106,18 @@ def _replayed(ws: Workspace, source: Model, path: Path) -> tuple[Model, Plan, Fi
         raise InputError(
             f"{path} and the model disagree on node {min(odd)!r}. Edit entries, but don't add or remove any."
         )
+    _check_ports(model, plan, path)
     _settle_edits(plan, path)
     if path.with_name(STATS).is_file() and path.with_name(FLOAT_MODEL).is_file():
         duplicate(path.with_name(STATS), ws.path(STATS))
     return model, plan, fitted
+
+
+def _check_ports(model: Model, plan: Plan, path: Path) -> None:
+    for name, entry in plan.nodes.items():
+        for ports, tensors in ((entry.inputs, model.node[name].input), (entry.outputs, model.node[name].output)):
+            if odd := [port for port in ports if not 0 <= port < len(tensors)]:
+                raise InputError(f"{path}: node {name!r} has no port {odd[0]}. Remove that entry.")
 
 
 def _settle_edits(plan: Plan, path: Path) -> None:
@@ -153,7 +161,5 @@ def _missed_budgets(plan: Plan, recipe: Recipe) -> list[str]:
             "Lower --min-int8 or --min-retention, or calibrate on more data."
         )
     if plan.int8_share < recipe.min_int8 - 1e-9:
-        missed.append(
-            f"{plan.int8_share:.1%} of multiply-adds are quantized, below --min-int8 {recipe.min_int8:g}. `explain` says why."
-        )
+        missed.append(f"{plan.int8_share:.1%} is quantized, below --min-int8 {recipe.min_int8:g}. `explain` says why.")
     return missed

@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import pytest
+
+from pipeline.core.errors import InputError
+from pipeline.core.recipe_file import make_recipe
+
+FORMATS = Path(__file__).parents[1] / "formats"
+TEXT = 'calib = "data/train"\nmin-retention = 0.98\nfloat = "fp16"\nfp32 = "Conv"\nmean = [0.5, 0.5, 0.5]\n'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("/", "\\").encode(),
+        TEXT.replace("/", "\\\\").encode(),
+        ("# café\n" + TEXT).encode("cp1252"),
+    ],
+)
+def test_a_recipe_reads_alike_however_it_was_saved(tmp_path, content):
+    (tmp_path / "r.toml").write_bytes(content)
+    wanted = make_recipe(
+        calib=tmp_path / "data/train", min_retention=0.98, float="fp16", fp32=["Conv"], mean="0.5,0.5,0.5"
+    )
+    assert make_recipe(tmp_path / "r.toml") == wanted
+
+
+def test_options_win_over_the_file(tmp_path):
+    (tmp_path / "r.toml").write_text(TEXT)
+    recipe = make_recipe(tmp_path / "r.toml", min_retention=0.9, float=None)
+    assert (recipe.min_retention, recipe.float_type) == (0.9, "fp16")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("min_retension = 1", "Did you mean 'min_retention'"),
+        ("min_retention = 99", "min_retention.*less than or equal to 1"),
+        ("min_retention = nan", "min_retention"),
+        ("effort = 'slow'", "'fast' or 'standard'"),
+        ("version = 2", "Upgrade"),
+        ("calib = ", "not valid TOML"),
+        ("overrides = 3", "overrides"),
+        ("[[overrides]]\nmethod = 'max'", "either `node` or `tensor`"),
+        ("[[overrides]]\nnode = 'a'\ntreshold = 1", "Did you mean 'threshold'"),
+    ],
+)
+def test_a_bad_recipe_is_explained(tmp_path, text, words):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(InputError, match=words):
+        make_recipe(tmp_path / "r.toml")
+
+
+def test_a_version_1_recipe_opens():
+    recipe = make_recipe(FORMATS / "recipe.toml")
+    assert (recipe.calib, recipe.float_type, recipe.overrides[0].threshold) == (FORMATS / "data.yaml", "fp16", 6.0)

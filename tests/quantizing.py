@@ -1,0 +1,51 @@
+"""Quantizing a small graph in a folder, and reading what came of it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import pipeline
+from pipeline.core.cost import specs_for
+from pipeline.core.model_file import load_model
+from pipeline.core.recipe_file import make_recipe
+from pipeline.core.runner import OnnxRunner
+from pipeline.core.target import load_target
+from pipeline.qdq.place import place
+from pipeline.qdq.prepare import prepare
+
+
+def placed(net, **options):
+    recipe = make_recipe(**options)
+    prepared = prepare(net.model())
+    return place(prepared, specs_for(prepared.model, net.feed()), load_target(recipe.target), recipe)
+
+
+def outputs(model, feeds):
+    runner = OnnxRunner(model)
+    return np.concatenate([array.ravel() for feed in feeds for array in runner.infer(feed).values()]).astype(float)
+
+
+def sqnr(reference, candidate, feeds):
+    wanted, got = outputs(reference, feeds), outputs(candidate, feeds)
+    return 10 * np.log10(np.sum(wanted**2) / max(np.sum((wanted - got) ** 2), 1e-30))
+
+
+@dataclass
+class Job:
+    net: object
+    folder: Path
+    draw: object = None
+    count: int = 24
+
+    def __post_init__(self):
+        self.folder.mkdir(exist_ok=True)
+        self.model = self.net.save(self.folder / "model.onnx")
+        self.calib = self.net.save_feeds(self.folder / "calib", self.count, self.draw)
+        self.unseen = [(self.draw or self.net.feed)() for _ in range(8)]
+
+    def quantize(self, out="out", **options):
+        return pipeline.quantize(self.model, calib=self.calib, out=self.folder / out, **options)
+
+    def sqnr(self, result):
+        return sqnr(load_model(self.model), load_model(result.model), self.unseen)
