@@ -1,5 +1,7 @@
 """Evaluations and findings with chosen figures."""
 
+from pipeline.core.plan import Search
+from pipeline.verify.engine_checks import EngineChecks, ErrorSplit, Latency, ShapeCheck
 from pipeline.verify.evaluation import ClassScore, Evaluation, Interval, OperatingPoint, OutputError, Score
 from pipeline.verify.report import DataFacts, FileFacts, Findings, Quantization
 
@@ -57,3 +59,16 @@ def findings(**changes):
         "evaluation": evaluation(),
     }
     return Findings(**sound | changes)
+
+
+def engine(blame=None, speedup=2.0):
+    split = ErrorSplit(
+        part="y", float_to_simulation=30, simulation_to_engine=3, float_to_engine=3, blame=blame, note="Row 2."
+    )
+    ours, rival = (Latency(median_ms=time, p99_ms=time, throughput=1, runs=9) for time in (1, speedup))
+    shapes = [ShapeCheck(profile=0, point="max", shapes={}, batches=1, splits=[split])]
+    return EngineChecks(runner="gpu", shapes=shapes, latency=ours, fp16_latency=rival)
+
+
+SEARCH = Search(measure="agreement", samples=16, wanted=0.99, reached=0.97, met=False)
+SEARCHED = Quantization(precision="INT8", target="tensorrt", share=0.9, search=SEARCH)

@@ -1,6 +1,5 @@
 """On a real local cluster of two worker processes."""
 
-
 import numpy as np
 import pytest
 

@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 
-from pipeline.core.plan import Search
 from pipeline.core.recipe import Recipe
 from pipeline.verify.accuracy_checks import is_lost
 from pipeline.verify.audit import Audit, NodeAudit
-from pipeline.verify.engine_checks import EngineChecks, ErrorSplit, Latency, ShapeCheck
 from pipeline.verify.gate import blame_engine, judge
-from pipeline.verify.report import DataFacts, Quantization
-from tests.reports import classes, evaluation, findings, point, score
+from pipeline.verify.report import DataFacts
+from tests.reports import SEARCHED, classes, engine, evaluation, findings, point, score
 
 
 def outcome(found, status="fail", baseline=None, **options):
@@ -22,19 +20,6 @@ def outcome(found, status="fail", baseline=None, **options):
 
 def measured(**changes):
     return findings(evaluation=evaluation(**changes))
-
-
-def engine(blame=None, speedup=2.0):
-    split = ErrorSplit(
-        part="y", float_to_simulation=30, simulation_to_engine=3, float_to_engine=3, blame=blame, note="Row 2."
-    )
-    ours, rival = (Latency(median_ms=time, p99_ms=time, throughput=1, runs=9) for time in (1, speedup))
-    shapes = [ShapeCheck(profile=0, point="max", shapes={}, batches=1, splits=[split])]
-    return EngineChecks(runner="gpu", shapes=shapes, latency=ours, fp16_latency=rival)
-
-
-SEARCH = Search(measure="agreement", samples=16, wanted=0.99, reached=0.97, met=False)
-SEARCHED = Quantization(precision="INT8", target="tensorrt", share=0.9, search=SEARCH)
 
 
 @pytest.mark.parametrize(

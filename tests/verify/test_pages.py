@@ -1,0 +1,61 @@
+"""The parts of report.html that only an executed engine, a search or a plan of ours fills."""
+
+import numpy as np
+
+from pipeline.core.plan import SearchStep, Sensitivity
+from pipeline.core.recipe import Recipe
+from pipeline.core.recipe_file import recipe_values
+from pipeline.core.stats import Stats, TensorStats
+from pipeline.qdq.read import read_plan
+from pipeline.verify.audit import Audit, NodeAudit
+from pipeline.verify.findings import Clipping, Probe
+from pipeline.verify.gate import blame_engine, judge
+from pipeline.verify.pages.html import html_report
+from pipeline.verify.pages.markdown import markdown_summary
+from tests.reports import SEARCHED, engine, evaluation, findings, score
+from tests.standins.models import qdq_net
+
+
+def test_every_section_is_there_in_order():
+    plan = read_plan(qdq_net().model())
+    plan.sensitivity["conv0"] = Sensitivity(weights=1e-4, activations=1e-3, alone=1e-2)
+    step = SearchStep(
+        action="to float",
+        group="conv2",
+        reason="the noisiest",
+        retention_before=0.9,
+        retention_after=0.97,
+        int8_share=0.6,
+    )
+    wrong = NodeAudit(planned="int8", built="fp32", status="mismatch", note="runs in fp32")
+    found = findings(
+        evidence="executed",
+        evaluation=evaluation(metric=score(40, 20)),
+        simulation=evaluation(),
+        engine_checks=engine("engine"),
+        audit=Audit(status="fail", kernels=3, nodes={"conv1": wrong}),
+        quantization=SEARCHED.model_copy(update={"search": SEARCHED.search.model_copy(update={"steps": [step]})}),
+        probe=Probe(
+            samples=8,
+            layer_sqnr={"conv0": 33},
+            quantizers=[Clipping(tensor="x", low=-5.12, high=5.08, share=0, sqnr=38)],
+        ),
+    )
+    recipe = Recipe(max_drop=1)
+    report = judge(found, recipe)
+    report.recipe, report.diagnosis = recipe_values(recipe), blame_engine(report, recipe)
+    around_one = TensorStats(np.array([0x3F80]), np.array([9]), np.zeros(1), np.full(1, 2.0))
+    page = html_report(report, plan, Stats(tensors={"x": around_one}))
+    parts = (
+        *(
+            'class="verdict">FAIL',
+            'aria-current="true">executed',
+            "The engine is at fault",
+            "in simulation, not on the engine",
+        ),
+        *("The engine on the GPU", "<td>FP16</td>", "Signal to noise of each layer", "20.0 dB", "33.0 dB"),
+        *("<td>runs in fp32", "the noisiest", "Histogram of x", "threshold 5.08"),
+    )
+    places = [page.index(part) for part in parts]
+    assert places == sorted(places)
+    assert "2.00 times the speed of FP16" in markdown_summary(report)
