@@ -49,6 +49,10 @@ class Net:
     def block(self, x, *args, **options):
         return self.op("Relu", self.conv(x, *args, **options))
 
+    def silu(self, x, *args, **options):
+        x = self.conv(x, *args, **options)
+        return self.op("Mul", x, self.op("Sigmoid", x))
+
     def linear(self, x, cin=32, cout=32, name=None):
         product = self.op("MatMul", x, self.const(self.rng.standard_normal((cin, cout)) / np.sqrt(cin)), name=name)
         return self.op("Add", product, self.const(0.1 * self.rng.standard_normal(cout)))

@@ -46,21 +46,28 @@ def least_error(stats: TensorStats, scheme: Scheme, clip_weight: float = 1.0) ->
     """Minimizes rounding noise plus `clip_weight` times the squared error of clipping."""
     if stats.amax == 0:
         return 0.0
-    magnitudes, counts = stats.magnitudes()
     candidates = stats.amax * CANDIDATE_RATIOS
-    steps = step_for(stats, scheme, candidates)
+    errors = squared_error(stats, scheme, candidates, step_for(stats, scheme, candidates), clip_weight)
+    return float(candidates[np.argmin(errors)])
+
+
+def squared_error(
+    stats: TensorStats, scheme: Scheme, limits: np.ndarray, steps: np.ndarray, clip_weight: float
+) -> np.ndarray:
+    """For each pair of a limit and a step."""
+    magnitudes, counts = stats.magnitudes()
     count, first, second = (
         np.concatenate([[0], np.cumsum((counts * magnitudes**power)[::-1])])[::-1] for power in range(3)
     )
-    kept = np.searchsorted(magnitudes, candidates, "right")
-    clipping = np.maximum(second[kept] - 2 * candidates * first[kept] + candidates**2 * count[kept], 0)
+    kept = np.searchsorted(magnitudes, limits, "right")
+    clipping = np.maximum(second[kept] - 2 * limits * first[kept] + limits**2 * count[kept], 0)
     if scheme.dtype == "fp8":
         steps = steps * FP8_SMALLEST_STEP
         clipping += (second[0] - second[kept]) * FP8_RELATIVE_STEP**2 / 12
     # A value far below one step rounds to zero, and its error is the value itself.
     small = np.minimum(np.searchsorted(magnitudes, steps / np.sqrt(12)), kept)
     rounding = second[0] - second[small] + (count[small] - count[kept]) * steps**2 / 12
-    return float(candidates[np.argmin(rounding + clip_weight * clipping)])
+    return rounding + clip_weight * clipping
 
 
 def _entropy(stats: TensorStats) -> float:

@@ -26,6 +26,7 @@ class Quantizer(Record):
     method: str = ""  # where the scale came from: "mse", "trained", "override", ...
     scale: float | list[float] | None = None
     zero_point: int | list[int] = 0
+    offsets: dict[str, int] = Field(default_factory=dict)  # steps taken off a tensor upstream, and added back in biases
 
 
 class NodePlan(Record):

@@ -10,7 +10,7 @@ from typing import Any, Literal
 Evidence = Literal["simulated", "built", "executed"]
 Method = Literal["max", "percentile", "entropy", "mse"]
 Granularity = Literal["channel", "tensor"]
-Technique = Literal["thresholds", "equalization", "rounding", "bias", "search"]
+Technique = Literal["thresholds", "offsets", "equalization", "rounding", "bias", "search"]
 Section = Literal["out", "calib", "val", "data", "calibrate", "quantize", "budget", "build", "gate", "machine"]
 
 

@@ -69,6 +69,13 @@ class TensorStats:
         distinct, index = np.unique(np.abs(centres), return_inverse=True)
         return distinct, np.bincount(index, counts, len(distinct))
 
+    def lowered(self, amount: float) -> "TensorStats":
+        """As if `amount` had been taken off each value."""
+        centres, counts = self.values()
+        bins, index = np.unique((centres - amount).astype(np.float32).view(np.uint32) >> 16, return_inverse=True)
+        counts = np.bincount(index, counts, len(bins)).astype(np.int64)
+        return TensorStats(bins.astype(np.uint16), counts, self.low - amount, self.high - amount)
+
     def merged(self, other: "TensorStats") -> "TensorStats":
         bins = np.union1d(self.bins, other.bins)
         counts = np.zeros(len(bins), np.result_type(self.counts, other.counts))

@@ -76,13 +76,14 @@ def shield_fp32_layers(model: Model, plan: Plan) -> None:
 
 
 def in_half(written: Model, plan: Plan) -> Model:
-    """Q and DQ take the type of the nodes that they serve."""
+    """Q, DQ and offsets take the type of the nodes that they serve."""
     half = {
         name for name, entry in plan.nodes.items() if entry.precision == "fp16" or (entry.quantized and not entry.wide)
     }
     for node in reversed(written.nodes):
         readers = written.consumers(node.output[0])
-        if node.op_type in QDQ_OPS and node.name not in plan.nodes and all(reader.name in half for reader in readers):
+        serves = node.op_type in (*QDQ_OPS, "Add", "Sub") and node.name not in plan.nodes
+        if serves and all(reader.name in half for reader in readers):
             half.add(node.name)
     return _Halver(written, half).run()
 

@@ -14,11 +14,14 @@ from pipeline.core.target import TYPE_RANGES
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.grid import CODE_TYPES, Grid
 from pipeline.qdq.layer import Layer
+from pipeline.qdq.offsets import by_depth
+from pipeline.qdq.subtract import subtract_offsets
 
 
 def write_qdq(model: Model, plan: Plan, fitted: Fitted) -> Model:
     """The model must be prepared and rescaled as the plan says. Everything that is not quantized stays FP32."""
-    writer = _Writer(model, plan, fitted)
+    model, lacking = subtract_offsets(model, plan)
+    writer = _Writer(model, plan, fitted, lacking)
     quantized = [node for node in model.nodes if node.name in plan.nodes and plan.nodes[node.name].quantized]
     for node in quantized:
         writer.close_outputs(node)
@@ -28,7 +31,8 @@ def write_qdq(model: Model, plan: Plan, fitted: Fitted) -> Model:
 
 
 class _Writer:
-    def __init__(self, model: Model, plan: Plan, fitted: Fitted) -> None:
+    def __init__(self, model: Model, plan: Plan, fitted: Fitted, lacking: dict[str, np.ndarray]) -> None:
+        self.lacking = lacking
         self.model, self.plan, self.fitted, self.editor = model, plan, fitted, Editor(model)
         self.dequantized: dict[tuple[str, str], str] = {}  # (tensor, quantizer) -> the DQ's output
         self.parameters: dict[str, list[str]] = {}
@@ -77,12 +81,22 @@ class _Writer:
             return
         node, port = layer.bias_port
         tensor, shift = optional_input(node, port), self.fitted.bias_shift(layer.name)
+        if layer.name in self.lacking:
+            shift = (0 if shift is None else shift) + self._offset_response(layer)
         bias = self.model.weights.get(tensor)
         if shift is not None:
             bias = (0 if bias is None else bias) + shift / np.float32(attribute(node, "beta", 1.0))
             self.editor.set_constant(node.name, port, bias)
         if self.plan.target.bias_bits and bias is not None and port == 2:
             self._integer_bias(layer, bias, self.plan.target.bias_bits)
+
+    def _offset_response(self, layer: Layer) -> np.ndarray:
+        """From the weights as rounded, or their rounding error would be multiplied by the offset."""
+        quantizer = self.plan.quantizers[self.plan.nodes[layer.name].inputs[layer.weight_port]]
+        fitted = self.fitted.weight(layer.name, quantizer.scheme.dtype)
+        rounded = Grid.of(quantizer, layer.weight.ndim).rounded(layer.weight if fitted is None else fitted)
+        response = layer.matrix(rounded).astype(np.float64) @ by_depth(layer, self.lacking[layer.name])
+        return (response.reshape(-1) * attribute(layer.node, "alpha", 1.0)).astype(np.float32)
 
     def _integer_bias(self, layer: Layer, bias: np.ndarray, bits: int) -> None:
         """Its scale is the accumulator's: the input's times the weight's."""

@@ -46,9 +46,17 @@ class Probe:
     depth: float = 1.0
 
 
-def downstream_thresholds(
+@dataclass(frozen=True)
+class Tolerance:
+    """How much more clipping harms than rounding; or, where clipping is harmless, the best threshold itself."""
+
+    clip_weight: float = DEFAULT_CLIP_WEIGHT
+    threshold: float | None = None
+
+
+def measure_tolerances(
     model: Model, plan: Plan, stats: Mapping[str, TensorStats], judge: Judge, recipe: Recipe
-) -> dict[str, float]:
+) -> dict[str, Tolerance]:
     """`stats` holds the pooled statistics of each quantizer to decide, in running order."""
     prober = _Prober(model, plan, stats, judge, recipe)
     wanted = int(np.clip(min(BAND_MACS / max(plan.macs, 1), BAND_NODES / len(model.nodes)), FEWEST_BANDS, MOST_BANDS))
@@ -56,18 +64,15 @@ def downstream_thresholds(
     clipping = run_trials(
         prober, [Probe(band, "clip", PROBE_DEPTH) for band in rounding], "Choosing thresholds", recipe
     )
-    thresholds = {}
+    tolerances = {}
     for (band, (noise_harm, noise_energy)), (clip_harm, clip_energy) in zip(rounding.items(), clipping, strict=True):
         measured = noise_harm > 0 and noise_energy > 0 and clip_energy > 0
         weight = (clip_harm / clip_energy) / (noise_harm / noise_energy) if measured else DEFAULT_CLIP_WEIGHT
         if weight < HARMLESS_CLIPPING and len(band) == 1:
-            thresholds[band[0]] = prober.usual[band[0]] * _best_depth(prober, band)
-            continue
-        for name in band:
-            thresholds[name] = least_error(
-                stats[name], plan.quantizers[name].scheme, float(np.clip(weight, *CLIP_WEIGHTS))
-            )
-    return thresholds
+            tolerances[band[0]] = Tolerance(threshold=prober.usual[band[0]] * _best_depth(prober, band))
+        else:
+            tolerances.update(dict.fromkeys(band, Tolerance(float(np.clip(weight, *CLIP_WEIGHTS)))))
+    return tolerances
 
 
 def _bands(prober: "_Prober", names: Sequence[str], wanted: int) -> dict[Band, tuple[float, float]]:

@@ -9,6 +9,8 @@ import numpy as np
 
 from pipeline.calibrators.choice import chosen_threshold, is_chosen
 from pipeline.calibrators.observe import observe
+from pipeline.calibrators.offsets import least_error_with_offsets
+from pipeline.calibrators.thresholds import least_error
 from pipeline.core.cost import Specs
 from pipeline.core.model import Model
 from pipeline.core.parallel import in_order, single_threaded_blas
@@ -21,11 +23,13 @@ from pipeline.qdq.fit import LayerFit, fit_layer
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.grid import Grid
 from pipeline.qdq.layer import Layer
+from pipeline.qdq.offsets import Routes
 from pipeline.qdq.patches import Patches, gather_patches
 from pipeline.qdq.rescale import choose_rescalings, rescaled
 from pipeline.qdq.scales import activation_quantizers, layers_of, scale_weights, set_threshold
 from pipeline.qdq.write import write_qdq
-from pipeline.search.downstream import downstream_thresholds, probe_samples
+from pipeline.search.downstream import Tolerance, measure_tolerances, probe_samples
+from pipeline.search.offsets import lowered_stats, pieces_of
 from pipeline.search.sensitivity import record_accumulated
 from pipeline.search.trials import simulation
 from pipeline.verify.judge import Judge
@@ -35,7 +39,7 @@ PATCH_REACH = 8  # times the threshold: patches keep clipped values up to here
 
 @dataclass
 class Tuning:
-    """Fills in `plan` and `fitted`. `stats` ends up describing the tensors as the plan rescales them."""
+    """Fills in `plan` and `fitted`. `stats` ends up describing the tensors as their quantizers see them."""
 
     model: Model
     specs: Specs
@@ -52,12 +56,15 @@ class Tuning:
         techniques = set(get_args(Technique)) - set(self.recipe.without)
         judge = _Lazy(lambda: judge_on(source.spread(probe_samples(self.plan))))
         model = self._rescale(source, judge) if "equalization" in techniques else self.model
-        if "thresholds" in techniques and self.recipe.precision == "int8" and (open_ones := self._open_quantizers()):
-            for name, threshold in downstream_thresholds(model, self.plan, open_ones, judge.value, self.recipe).items():
-                set_threshold(self.plan, self.plan.quantizers[name], threshold, open_ones[name], "downstream error")
+        routes = Routes(model, self.plan)
+        if self.recipe.precision == "int8" and (open_ones := self._open_quantizers()):
+            measures = "thresholds" in techniques
+            found = measure_tolerances(model, self.plan, open_ones, judge.value, self.recipe) if measures else {}
+            self._choose_thresholds(open_ones, found, routes, routes.possible() if "offsets" in techniques else {})
         del judge
         self._scale(model, self.plan, self.stats)
-        self._fit(model, source, techniques)
+        self._fit(routes, source, techniques)
+        self.stats = self.stats | lowered_stats(routes, self.stats)
         record_accumulated(model, write_qdq(model, self.plan, self.fitted), self.plan, source, self.recipe)
 
     def rescaled_model(self) -> Model:
@@ -69,6 +76,21 @@ class Tuning:
                 threshold, method = chosen_threshold(quantizer, seen, self.overrides.get(name), self.recipe)
                 set_threshold(plan, quantizer, threshold, seen, method)
         scale_weights(model, plan, self.recipe, self.overrides)
+
+    def _choose_thresholds(
+        self,
+        open_ones: Mapping[str, TensorStats],
+        tolerances: Mapping[str, Tolerance],
+        routes: Routes,
+        movable: Mapping[str, list[str]],
+    ) -> None:
+        for name, seen in open_ones.items():
+            quantizer, tolerance = self.plan.quantizers[name], tolerances.get(name, Tolerance())
+            threshold = tolerance.threshold or least_error(seen, quantizer.scheme, tolerance.clip_weight)
+            if name in movable and not tolerance.threshold and (pieces := pieces_of(quantizer, routes, self.stats)):
+                moved = least_error_with_offsets(pieces, movable[name], quantizer.scheme, tolerance.clip_weight)
+                threshold, quantizer.offsets = moved or (threshold, {})
+            set_threshold(self.plan, quantizer, threshold, seen, "downstream error" if tolerances else "weighted mse")
 
     def _open_quantizers(self) -> dict[str, TensorStats]:
         """Those in use whose thresholds nobody has chosen."""
@@ -103,8 +125,8 @@ class Tuning:
         self._scale(model, plan, stats)
         return judge.score(simulation(write_qdq(model, plan, Fitted()), self.recipe)).error
 
-    def _fit(self, model: Model, source: Source, techniques: set[str]) -> None:
-        users = self.plan.quantizer_users()
+    def _fit(self, routes: Routes, source: Source, techniques: set[str]) -> None:
+        model, users = routes.model, self.plan.quantizer_users()
         layers = [
             layer for layer in layers_of(model, self.plan) if layer.is_matrix and self.plan.nodes[layer.name].quantized
         ]
@@ -116,10 +138,10 @@ class Tuning:
             # Trained weights already fit their scales, and shared ones serve other inputs too.
             allowed = set() if quantizer.method == "trained" or len(users[name]) > 1 else techniques
             grid = Grid.of(quantizer, layer.weight.ndim)
-            return layer, grid, fit_layer(patches, self._data_grid(layer), grid, allowed)
+            return layer, grid, fit_layer(patches, routes.data_grid(layer), grid, allowed)
 
         def fits() -> Iterator[tuple[Layer, Grid, LayerFit]]:
-            reach = {layer.name: self._reach(layer) for layer in layers}
+            reach = {layer.name: self._reach(layer, routes.data_grid(layer).threshold) for layer in layers}
             for load in gather_patches(model, layers, reach, self.specs, source, self.recipe):
                 with single_threaded_blas():
                     yield from in_order(fit, load)
@@ -131,11 +153,7 @@ class Tuning:
             if result.bias_shift is not None:
                 self.fitted.set_bias_shift(layer.name, result.bias_shift)
 
-    def _data_grid(self, layer: Layer) -> Grid:
-        return Grid.of(self.plan.quantizers[self.plan.nodes[layer.name].inputs[1 - layer.weight_port]])
-
-    def _reach(self, layer: Layer) -> float:
-        threshold = self._data_grid(layer).threshold
+    def _reach(self, layer: Layer, threshold: float) -> float:
         peak = self.stats[layer.data].amax if layer.data in self.stats else np.inf
         return min(max(peak, threshold), PATCH_REACH * threshold)
 

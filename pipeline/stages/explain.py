@@ -46,6 +46,8 @@ def _whole(plan: Plan) -> list[str]:
         f"Target {plan.target.name}: {plan.int8_share:.1%} of multiply-adds quantized, the rest in {plan.float_type}.",
     ]
     lines += [f"{found.technique}: {', '.join(found.nodes)}" for found in plan.rescalings]
+    if lowered := [source for quantizer in plan.active_quantizers().values() for source in quantizer.offsets]:
+        lines.append(f"offsets: {', '.join(lowered)}")
     if search := plan.search:
         lines.append(
             f"{search.measure}: {search.reached:.4f} on {search.samples} held-back samples; {search.wanted:g} wanted."
@@ -101,4 +103,5 @@ def _describe(name: str, quantizer: Quantizer) -> str:
     else:
         grid = f"scale {scale[0]:.4g}, threshold {Grid.of(quantizer).threshold:.4g}, zero point {quantizer.zero_point}"
     shared = f"; shared by {', '.join(quantizer.tensors)}" if len(quantizer.tensors) > 1 else ""
-    return f"{name}: {scheme.dtype} {scheme.qmin}..{scheme.qmax}, {grid}, from {quantizer.method}{shared}"
+    offsets = "".join(f"; {source} lowered by {steps} steps" for source, steps in quantizer.offsets.items())
+    return f"{name}: {scheme.dtype} {scheme.qmin}..{scheme.qmax}, {grid}, from {quantizer.method}{shared}{offsets}"

@@ -32,6 +32,7 @@ from pipeline.qdq.scales import (
 from pipeline.release.layout import STATS
 from pipeline.release.workspace import Workspace
 from pipeline.search.fallback import meet_budget
+from pipeline.search.offsets import offset_pieces
 from pipeline.search.trials import simulation
 from pipeline.search.tuning import Tuning
 from pipeline.stages.calibrate import statistics
@@ -52,6 +53,8 @@ def make_plan(ws: Workspace, source: Model, calib: Source, recipe: Recipe) -> tu
         _import_thresholds(plan, recipe)
     rest, held = hold_back(calib)
     tensors = [name for quantizer in activation_quantizers(plan).values() for name in quantizer.tensors]
+    if standard:
+        tensors += offset_pieces(model, plan)
     stored = statistics(ws, source, model, tensors, [rest] if standard else [rest, held], recipe)
     stats = stored.merged()
     plan.input_shapes = _shape_ranges(stats)

@@ -45,9 +45,9 @@ def every_threshold(folder: Path, recipe: Recipe) -> dict[str, float]:
 
 
 def _planned(plan: Plan) -> dict[str, float]:
-    """A rescaled tensor's threshold describes other values than the float model's."""
+    """With a rescaling or an offset, a threshold describes other values than the float model's."""
     rescaled = {name for rescaling in plan.rescalings for name in rescaling.tensors}
-    in_use = (quantizer for quantizer in plan.active_quantizers().values() if quantizer.kind == "activation")
+    in_use = (each for each in plan.active_quantizers().values() if each.kind == "activation" and not each.offsets)
     return {
         name: Grid.of(quantizer).threshold for quantizer in in_use for name in quantizer.tensors if name not in rescaled
     }

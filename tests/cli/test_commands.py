@@ -23,9 +23,9 @@ def command(line):
 
 def test_help_imports_nothing_heavy():
     code = "import sys, pipeline.cli; pipeline.cli.execute(['run', '--help']); print(*sys.modules)"
-    words = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "--min-retention" in words
-    assert not {"numpy", "onnx", "onnxruntime", "pydantic"} & set(words)
+    lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.splitlines()
+    assert any("--min-retention" in line for line in lines)
+    assert not {"numpy", "onnx", "onnxruntime", "pydantic"} & set(lines[-1].split())
 
 
 def test_run_without_val_holds_data_back_and_says_so(job, capsys):

@@ -11,11 +11,6 @@ from tests.graphs import MAP, Net
 from tests.quantizing import Job
 
 
-def silu(net, x, _):
-    x = net.conv(x)
-    return net.op("Mul", x, net.op("Sigmoid", x))
-
-
 def split_block(net, x, _):
     first, second = net.op("Split", net.block(x, cout=32, k=1), outputs=2, axis=1)
     return net.block(net.op("Concat", first, second, net.op("Add", second, net.block(second)), axis=1), 48, k=1)
@@ -50,7 +45,10 @@ STEPS = [
     lambda net, x, _: net.op("Resize", net.block(x, strides=[2, 2]), "", "", net.ints(MAP), mode="nearest"),
     lambda net, x, _: net.op("ConvTranspose", net.block(x, strides=[2, 2]), net.const(net.kernel(k=2)), strides=[2, 2]),
     lambda net, x, _: net.op("BatchNormalization", x, *(net.const(net.rng.uniform(0.5, 2, 16)) for _ in range(4))),
-    *(silu, split_block, squeeze_excite, tokens, left_product),
+    lambda net, x, _: net.silu(x),
+    lambda net, x, _: net.silu(net.silu(x, k=1), k=1),
+    lambda net, x, _: net.op("Add", x, net.silu(net.silu(x, k=1))),
+    *(split_block, squeeze_excite, tokens, left_product),
 ]
 GRAPHS = st.lists(st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 9)), min_size=2, max_size=7)
 
