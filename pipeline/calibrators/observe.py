@@ -13,9 +13,12 @@ from pipeline.core.progress import track
 from pipeline.core.recipe import Recipe
 from pipeline.core.runner import OnnxRunner
 from pipeline.core.samples import Source
-from pipeline.core.stats import BINS, Stats, TensorStats, widest
+from pipeline.core.stats import Stats, TensorStats, widest
 
 CHUNK = 1 << 17  # values counted at a time, so that their indices stay in cache
+LARGE_SIDE = 40  # of a feature map, from which its rows are sampled
+ROWS_COUNTED = 10  # at least
+WIDEST_STRIDE = 16
 
 
 def observe(model: Model, channel_axes: Mapping[str, int | None], source: Source, recipe: Recipe) -> Stats:
@@ -38,8 +41,12 @@ class Tally:
         if not values.size:
             return
         values = np.ascontiguousarray(values, np.float32)
-        bins, counts = count_bins(values)
-        extremes = _extremes(values, self.channel_axis)
+        if self.channel_axis in (None, 1) and (peaks := _plane_peaks(values)) is not None:
+            histogram, extremes = _sampled_histogram(values, peaks), _extremes(peaks, self.channel_axis)
+        else:
+            histogram, extremes = _histogram(values), _extremes(values, self.channel_axis)
+        bins = np.flatnonzero(histogram != 0).astype(np.uint16)
+        counts = histogram[bins]
         with self.lock:
             self.extremes = widest(*(self.extremes or extremes), *extremes)
             places = np.searchsorted(self.bins, bins)
@@ -55,16 +62,37 @@ class Tally:
         return TensorStats(self.bins, self.counts, np.where(low <= high, low, 0), np.where(low <= high, high, 0))
 
 
-def count_bins(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The occupied bins of contiguous float32 values, and their counts."""
-    top = values.reshape(-1).view(np.uint16)[1::2]
-    counts = np.bincount(top[:CHUNK])
-    for start in range(CHUNK, len(top), CHUNK):
-        more = np.bincount(top[start : start + CHUNK], minlength=len(counts))
+def _histogram(values: np.ndarray) -> np.ndarray:
+    """Of contiguous float32 values, up to the last occupied bin."""
+    bits, counts = values.reshape(-1).view(np.uint32), np.zeros(0, np.int64)
+    for start in range(0, len(bits), CHUNK):
+        more = np.bincount((bits[start : start + CHUNK] >> 16).astype(np.intp), minlength=len(counts))
         more[: len(counts)] += counts
         counts = more
-    bins = np.flatnonzero(counts != 0)
-    return bins.astype(np.min_scalar_type(BINS - 1)), counts[bins]
+    return counts
+
+
+def _plane_peaks(values: np.ndarray) -> np.ndarray | None:
+    """[sample, channel, lowest and highest] of a large feature map that is finite throughout."""
+    if values.ndim != 4 or min(values.shape[2:]) < LARGE_SIDE:
+        return None
+    planes = values.reshape(*values.shape[:2], -1)
+    peaks = np.stack([planes.min(2), planes.max(2)], 2)
+    return peaks if np.isfinite(peaks).all() else None
+
+
+def _sampled_histogram(values: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    """Neighbouring rows say much the same, and counting them all would take longer than running the model.
+
+    Each channel starts at another row, and each plane's own peaks are always counted.
+    """
+    stride = min(values.shape[2] // ROWS_COUNTED, WIDEST_STRIDE)
+    rows = [values[:, first::stride, first::stride] for first in range(stride)]
+    peak_bins = peaks.reshape(-1).view(np.uint32) >> 16
+    counts = stride * _histogram(np.concatenate(rows, axis=None))
+    with_peaks = np.bincount(peak_bins, minlength=len(counts))
+    with_peaks[: len(counts)] += counts
+    return with_peaks
 
 
 def _extremes(values: np.ndarray, channel_axis: int | None) -> tuple[np.ndarray, np.ndarray]:

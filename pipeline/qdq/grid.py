@@ -10,7 +10,7 @@ from pipeline.core.target import Scheme
 
 CODE_TYPES: dict[str, type[np.generic]] = {"int8": np.int8, "uint8": np.uint8, "fp8": ml_dtypes.float8_e4m3fn}
 SMALLEST_SCALE = {"fp32": 1e-20, "fp16": float(np.finfo(np.float16).smallest_subnormal)}
-CLIP_RATIOS = np.linspace(1, 0.5, 11)
+CLIP_RATIOS = np.r_[1, 1 - np.geomspace(1 / 256, 1 / 2, 11)]  # with 8 bits, the best is seldom far below 1
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ from pipeline.release.layout import FLOAT_MODEL, STATS
 from pipeline.release.versions import library_versions
 from pipeline.release.workspace import Workspace
 
+Part = tuple[Source, list[str]]  # samples, and the tensors to observe on them
+
 
 @dataclass(frozen=True)
 class Calibrated:
@@ -43,7 +45,7 @@ def calibrate_command(model_path: Path, out: Path, recipe: Recipe) -> Calibrated
     data = open_calibration(source, recipe)
     model = prepare(source).model
     with Workspace(out, inputs=[model_path]) as ws:
-        stats = statistics(ws, source, model, float_tensors(model), list(hold_back(data)), recipe)
+        stats = statistics(ws, source, model, [(part, float_tensors(model)) for part in hold_back(data)], recipe)
         save_stats_file(stats, ws.path(STATS))
         save_model(source, ws.path(FLOAT_MODEL))
         ws.publish()
@@ -65,26 +67,24 @@ def float_tensors(model: Model) -> list[str]:
     ]
 
 
-def statistics(
-    ws: Workspace, source: Model, model: Model, tensors: list[str], parts: list[Source], recipe: Recipe
-) -> StatsFile:
+def statistics(ws: Workspace, source: Model, model: Model, parts: list[Part], recipe: Recipe) -> StatsFile:
     """Stages stats.npz. The held-back samples are a part of their own, so that either effort can reuse the file."""
-    axes: dict[str, int | None] = dict.fromkeys(tensors)
-    for layer in (Layer.of(model, node) for node in model.nodes):
-        if layer and layer.data in axes:
-            axes[layer.data] = layer.data_axis
+    axes = {layer.data: layer.data_axis for node in model.nodes if (layer := Layer.of(model, node))}
     keyed = {
-        hash_values(source.digest, part.fingerprint(), recipe.device, library_versions()): part
-        for part in parts
-        if len(part)
+        hash_values(source.digest, data.fingerprint(), recipe.device, library_versions()): (
+            data,
+            {name: axes.get(name) for name in tensors},
+        )
+        for data, tensors in parts
+        if len(data)
     }
 
     def run() -> None:
         earlier = _earlier_parts(ws.out / STATS)
-        seen = [_completed(earlier.get(key, Stats(key)), model, axes, part, recipe) for key, part in keyed.items()]
+        seen = [_completed(earlier.get(key, Stats(key)), model, *part, recipe) for key, part in keyed.items()]
         save_stats_file(StatsFile(seen), ws.path(STATS))
 
-    ws.cached("calibrate", [list(keyed), axes], run)
+    ws.cached("calibrate", [[key, wanted] for key, (_, wanted) in keyed.items()], run)
     return replace(load_stats_file(ws.path(STATS)), origin=origin_of(recipe))
 
 
@@ -100,7 +100,7 @@ def _earlier_parts(path: Path) -> dict[str, Stats]:
     return {}
 
 
-def _completed(known: Stats, model: Model, axes: Mapping[str, int | None], data: Source, recipe: Recipe) -> Stats:
+def _completed(known: Stats, model: Model, data: Source, axes: Mapping[str, int | None], recipe: Recipe) -> Stats:
     missing = {name: axis for name, axis in axes.items() if name not in known.tensors}
     if known.samples and not missing:
         log.info("Reusing the statistics of %d samples", known.samples)

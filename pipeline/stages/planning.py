@@ -14,7 +14,7 @@ from pipeline.core.progress import log
 from pipeline.core.recipe import Recipe
 from pipeline.core.runner import before_plugins
 from pipeline.core.samples import Source
-from pipeline.core.stats import Stats, save_stats_file
+from pipeline.core.stats import Stats, StatsFile, save_stats_file
 from pipeline.core.target import load_target
 from pipeline.data.sources import hold_back
 from pipeline.qdq.fitted import Fitted
@@ -35,8 +35,10 @@ from pipeline.search.fallback import meet_budget
 from pipeline.search.offsets import offset_pieces
 from pipeline.search.trials import simulation
 from pipeline.search.tuning import Tuning
-from pipeline.stages.calibrate import statistics
+from pipeline.stages.calibrate import Part, statistics
 from pipeline.verify.judge import Judge
+
+ENOUGH_FOR_IDLE = 16  # samples
 
 
 def make_plan(ws: Workspace, source: Model, calib: Source, recipe: Recipe) -> tuple[Model, Plan, Fitted]:
@@ -52,11 +54,8 @@ def make_plan(ws: Workspace, source: Model, calib: Source, recipe: Recipe) -> tu
     if recipe.thresholds:
         _import_thresholds(plan, recipe)
     rest, held = hold_back(calib)
-    tensors = [name for quantizer in activation_quantizers(plan).values() for name in quantizer.tensors]
-    if standard:
-        tensors += offset_pieces(model, plan)
-    stored = statistics(ws, source, model, tensors, [rest] if standard else [rest, held], recipe)
-    stats = stored.merged()
+    stored = statistics(ws, source, model, parts := _to_observe(model, plan, rest, held, standard), recipe)
+    stats = _of_parts(stored, parts)
     plan.input_shapes = _shape_ranges(stats)
     _avoid_non_finite(plan, stats)
     loosen_ties(model, plan, stats.tensors)
@@ -83,6 +82,26 @@ def make_plan(ws: Workspace, source: Model, calib: Source, recipe: Recipe) -> tu
     changed = {name: seen for name, seen in tuning.stats.items() if seen is not stats.tensors[name]}
     save_stats_file(replace(stored, rescaled=Stats(tensors=changed)), ws.path(STATS))
     return model, plan, tuning.fitted
+
+
+def _to_observe(model: Model, plan: Plan, rest: Source, held: Source, standard: bool) -> list[Part]:
+    tensors = [name for quantizer in activation_quantizers(plan).values() for name in quantizer.tensors]
+    if standard:
+        return [(rest, tensors + offset_pieces(model, plan))]
+    if len(held) < ENOUGH_FOR_IDLE:
+        return [(rest, tensors), (held, tensors)]
+    # A float layer has scales only in case the plan is edited, so the main pass need not run as far as its input.
+    in_use = {name for quantizer in plan.active_quantizers().values() for name in quantizer.tensors}
+    return [(rest, [name for name in tensors if name in in_use]), (held, tensors)]
+
+
+def _of_parts(stored: StatsFile, parts: list[Part]) -> Stats:
+    """Without what else the file holds from earlier runs, so that those change nothing."""
+    asked = (
+        replace(seen, tensors={name: seen.tensors[name] for name in tensors})
+        for seen, (_, tensors) in zip(stored.parts, parts, strict=False)
+    )
+    return StatsFile(list(asked)).merged()
 
 
 def _import_thresholds(plan: Plan, recipe: Recipe) -> None:

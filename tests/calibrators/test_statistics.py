@@ -39,6 +39,18 @@ def test_order_batching_and_merging_change_nothing(values, cut):
     assert np.array_equal(whole.channel_amax, np.abs(values).max(0))
 
 
+def test_a_large_map_is_sampled_alike_in_any_batch_and_keeps_its_peaks():
+    maps = RNG.laplace(size=(3, 6, 50, 50)).astype(np.float32)
+    maps[1, 0, 1, 7] = 90  # in a row that is not counted
+    whole, exact = seen(maps, axis=1), seen(maps.reshape(3, 6, -1), axis=1)
+    assert same(whole, seen(maps[2:], maps[:2], axis=1))
+    assert np.array_equal(whole.low, exact.low) and np.array_equal(whole.high, exact.high)
+    assert whole.magnitudes()[0][-1] == 90
+    assert threshold(whole, "percentile", Scheme(), 99) == pytest.approx(np.percentile(abs(maps), 99), rel=0.03)
+    maps[1, 0, 1, 7] = np.nan
+    assert seen(maps).has_nan
+
+
 def test_infinities_are_counted_and_set_no_range():
     stats = seen(np.array([-np.inf, 1, -2, np.nan], np.float32))
     assert (stats.amax, stats.non_finite, stats.has_nan) == (2, 2, True)

@@ -1,0 +1,28 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+# NVIDIA publishes TensorRT-RTX for x86-64 Linux and Windows. Elsewhere the build stage is simulated.
+RTX := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),[rtx])
+
+.PHONY: demo test lint
+
+demo: .venv/product
+	$(BIN)/trt-pipeline demo
+
+test: .venv/tools
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+lint: .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/product: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -e '.$(RTX)'
+	touch $@
+
+.venv/tools: .venv/product
+	$(BIN)/pip install --quiet --disable-pip-version-check -e '.[dask,dev]'
+	touch $@
