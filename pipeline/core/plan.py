@@ -74,7 +74,17 @@ class Search(Record):
     wanted: float
     reached: float
     met: bool
+    interval: tuple[float, float] | None = None  # set where `reached` falls short by less than the samples can show
     steps: list[SearchStep] = Field(default_factory=list)
+
+    @property
+    def doubt(self) -> str:
+        if self.interval is None:
+            return ""
+        return (
+            f"These samples cannot tell that from {self.wanted:g} (95% interval {self.interval[0]:.4f} to "
+            f"{self.interval[1]:.4f}), so no layer was moved to FP32. More calibration data would decide."
+        )
 
 
 class Rescaling(Record):

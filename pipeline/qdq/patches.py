@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.core.cost import Specs
+from pipeline.core.memory import release_memory
 from pipeline.core.model import Model
 from pipeline.core.parallel import in_order
 from pipeline.core.recipe import Recipe
@@ -52,10 +53,12 @@ def gather_patches(
             _wanted(layer) / max(per_sample(layer), 1) for layer in load if per_sample(layer) > 1 or layer is load[0]
         )
         chosen = source.spread(min(max(math.ceil(fewest), LEAST_SAMPLES), MOST_SAMPLES))
+        release_memory()
         yield _handed_over(_gather(model, load, reach, chosen, recipe))
 
 
 def _handed_over(gathered: list[Patches]) -> Iterator[Patches]:
+    release_memory()
     while gathered:
         yield gathered.pop(0)
 

@@ -16,12 +16,14 @@ from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.place import move_to_float
 from pipeline.qdq.render import render_in_fp32
 from pipeline.search.trials import run_trials, simulation
+from pipeline.tasks.detect import Detect
 from pipeline.verify.judge import Judge, Judgement
 
 SUSPECTS = 6
 TRIAL_SAMPLES = 6
 OVERHEAD = 0.2  # of a mean group's multiply-adds: what any change of precision costs in conversions
 MARGIN = 0.75  # of the allowed loss, so that a model that creeps up to the budget also meets it on new data
+MOST_DOUBT = 2  # times the allowed loss: a larger one is a miss however few the samples
 SINGLE_STEPS = 16  # after so many, groups move in growing batches
 MOST_RETURNS = 32
 Groups = tuple[str, ...]
@@ -36,12 +38,12 @@ class _Trial:
     recipe: Recipe
     units: Groups
 
-    def in_float(self, groups: Iterable[str], samples: int | None = None) -> Judgement:
+    def in_float(self, groups: Iterable[str], interval: bool = False) -> Judgement:
         plan = self.plan.model_copy(
             update={"nodes": {name: node.model_copy() for name, node in self.plan.nodes.items()}}
         )
         move_to_float(plan, dict.fromkeys(groups, ("search", "")))
-        return self._judged(plan, samples)
+        return self._judged(plan, None, interval)
 
     def __call__(self, groups: Groups) -> float:
         """The error of these groups alone."""
@@ -54,8 +56,9 @@ class _Trial:
         }
         return self._judged(self.plan.model_copy(update={"nodes": nodes}), TRIAL_SAMPLES).error
 
-    def _judged(self, plan: Plan, samples: int | None) -> Judgement:
-        return self.judge.score(simulation(render_in_fp32(self.model, plan, self.fitted), self.recipe), samples)
+    def _judged(self, plan: Plan, samples: int | None, interval: bool = False) -> Judgement:
+        candidate = simulation(render_in_fp32(self.model, plan, self.fitted), self.recipe)
+        return self.judge.score(candidate, samples, interval)
 
 
 def meet_budget(model: Model, plan: Plan, fitted: Fitted, judge: Judge, recipe: Recipe) -> None:
@@ -65,7 +68,8 @@ def meet_budget(model: Model, plan: Plan, fitted: Fitted, judge: Judge, recipe: 
         name for name, node in plan.nodes.items() if node.quantized and node.rule in ("weighted", "skip", "other")
     )
     search = _Search(_Trial(model, plan, fitted, judge, recipe, units))
-    if not search.meets(search.now) and "search" not in recipe.without:
+    undecided = search.is_undecided()
+    if not (search.meets(search.now) or undecided or "search" in recipe.without):
         log.info(
             "%s is %.4f on held-back samples, below %g: searching",
             judge.measure,
@@ -80,7 +84,8 @@ def meet_budget(model: Model, plan: Plan, fitted: Fitted, judge: Judge, recipe: 
         samples=judge.samples,
         wanted=recipe.min_retention,
         reached=round(search.now.retention, 6),
-        met=search.meets(search.now),
+        met=search.meets(search.now) or undecided,
+        interval=search.now.interval if undecided else None,
         steps=search.steps,
     )
 
@@ -88,7 +93,7 @@ def meet_budget(model: Model, plan: Plan, fitted: Fitted, judge: Judge, recipe: 
 class _Search:
     def __init__(self, trial: _Trial) -> None:
         self.trial, self.plan, self.recipe = trial, trial.plan, trial.recipe
-        self.now = trial.in_float(())
+        self.now = trial.in_float((), interval=isinstance(trial.judge.task, Detect))
         self.first_error, self.aim = max(self.now.error, 1e-30), self.recipe.min_retention
         self.moved: dict[str, str] = {}
         self.harm: dict[str, float] = {}
@@ -98,6 +103,13 @@ class _Search:
 
     def meets(self, judgement: Judgement, aim: float | None = None) -> bool:
         return judgement.retention >= (aim or self.recipe.min_retention) and judgement.sqnr >= self.recipe.min_sqnr
+
+    def is_undecided(self) -> bool:
+        """A few objects decide a detector's figure on few images, and chasing such noise costs much of the compute."""
+        now, wanted = self.now, self.recipe.min_retention
+        if now.interval is None or now.sqnr < self.recipe.min_sqnr:
+            return False
+        return 1 - MOST_DOUBT * (1 - wanted) <= now.retention < wanted <= now.interval[1]
 
     def share(self, in_float: Iterable[str]) -> float:
         return self.quantized - sum(self.plan.nodes[name].macs for name in in_float) / self.total

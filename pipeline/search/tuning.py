@@ -12,6 +12,7 @@ from pipeline.calibrators.observe import observe
 from pipeline.calibrators.offsets import least_error_with_offsets
 from pipeline.calibrators.thresholds import least_error
 from pipeline.core.cost import Specs
+from pipeline.core.memory import release_memory
 from pipeline.core.model import Model
 from pipeline.core.parallel import in_order, single_threaded_blas
 from pipeline.core.plan import Plan, Quantizer
@@ -65,6 +66,7 @@ class Tuning:
         self._scale(model, self.plan, self.stats)
         self._fit(routes, source, techniques)
         self.stats = self.stats | lowered_stats(routes, self.stats)
+        release_memory()
         record_accumulated(model, write_qdq(model, self.plan, self.fitted), self.plan, source, self.recipe)
 
     def rescaled_model(self) -> Model:

@@ -53,6 +53,7 @@ class Quantized:
             lines.append(
                 f"budget    {search.measure} {search.reached:.4f} on {search.samples} held-back samples, simulated"
             )
+            lines += [f"warning   {search.doubt}"] if search.doubt else []
         return "\n".join(map(printable, [*lines, f"files     {self.model}, {self.folder / PLAN}"]))
 
 

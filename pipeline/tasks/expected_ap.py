@@ -19,6 +19,7 @@ from pipeline.tasks.task import POINTS, AtConfidence, Measure, Scoring, against_
 FOR_BEING_FOUND = 0.2  # ln 2, less the mean of p over real objects
 FADE = 4  # that share goes only as the score nears 0
 LEAST_EVIDENCE = 0.25  # the sum of p**2: one detection at 0.5
+SMALL_LOSS_SHOWN = 0.75  # measured: labels show this much of a small foreseen loss (docs/tasks.md)
 HIGHEST_CUT = 0.5
 NEAR_CUT = 0.1
 SWITCH_OVER_MEDIAN = 2.0
@@ -56,7 +57,8 @@ class ObjectTable:
             real, held, gone = (np.bincount(classes, weights[self.owner] * each) for each in (expected, whole, lost))
             # A class's AP is over its real objects. With less than one expected, the class may not occur at all.
             scale = np.maximum(real, 1)
-            return against_float(1 - np.r_[ratio((gone / scale).sum(), (held / scale).sum()), ratio(gone, held)])
+            share = np.r_[ratio((gone / scale).sum(), (held / scale).sum()), ratio(gone, held)]
+            return against_float(1 - share * (SMALL_LOSS_SHOWN + (1 - SMALL_LOSS_SHOWN) * np.minimum(share, 1)))
 
         support = np.bincount(classes, expected >= conf).astype(int)
         metrics = Measure((f"estimated {shape.metric}50-95 kept",), at, support)

@@ -69,7 +69,9 @@ class Judge:
         sqnr = min((each.sqnr for each in errors.outputs({})), default=MAX_DB)
         found = scores(scoring.metrics, [self.measure], len(tally.records))[0] if interval else None
         bounds = found.retention_interval if found else None
-        return Judgement(float(kept), scoring.error, sqnr, (bounds.low, bounds.high) if bounds else None)
+        return Judgement(
+            float(kept), scoring.error, sqnr, (round(bounds.low, 6), round(bounds.high, 6)) if bounds else None
+        )
 
     def _run(self, reference: Runner) -> None:
         def run(index: int) -> tuple[Batch, Arrays]:
