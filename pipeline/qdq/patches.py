@@ -15,9 +15,9 @@ from pipeline.core.runner import OnnxRunner
 from pipeline.core.samples import Source
 from pipeline.qdq.layer import Layer
 
-LEAST_SAMPLES, MOST_SAMPLES = 32, 128
-LEAST_PATCHES, MOST_PATCHES, PATCHES_PER_WEIGHT = 4096, 8192, 4
-PATCH_BYTES = 200 << 20  # held at a time, or the weights' size where that is larger
+LEAST_SAMPLES, MOST_SAMPLES = 48, 128
+LEAST_PATCHES, MOST_PATCHES, PATCHES_PER_WEIGHT = 8192, 12288, 4
+PATCH_BYTES = 120 << 20  # held at a time, or the weights' size where that is larger
 MOST_PATCH_BYTES = 400 << 20
 LEVELS = np.iinfo(np.int16).max
 

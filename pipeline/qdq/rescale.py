@@ -1,6 +1,6 @@
 """Cross-layer equalization and SmoothQuant: one per-channel factor, chosen for the least noise at the sinks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from onnx import NodeProto
@@ -17,35 +17,43 @@ from pipeline.qdq.regions import Region, region_before
 STRENGTHS = (0.25, 0.5, 0.75, 0.9)
 LEAST_GAIN = 0.9  # of the predicted noise; a smaller gain is within the prediction's error
 QUIET_CHANNEL = 1 / 4  # of the median peak: a channel that was quiet in calibration may not stay so
+MOST_DRIFT = 3  # where a peak grows so much with twice the samples, new data would exceed it again
 WEIGHT_NOISE_LEFT = 0.3  # what compensated rounding leaves of the weights' noise
+Seen = Mapping[str, TensorStats]
 
 
-def choose_rescalings(model: Model, plan: Plan, stats: Mapping[str, TensorStats], fitted: Fitted) -> list[Rescaling]:
-    """Stores the factors in `fitted`. Tensors and layers whose scales are already set are left alone."""
-    found, seen = [], set()
-    uses = plan.quantizer_users()
+def choose_rescalings(
+    model: Model, plan: Plan, stats: Seen, observe_half: Callable[[Mapping[str, int]], Seen], fitted: Fitted
+) -> list[Rescaling]:
+    """Stores the factors in `fitted`. Tensors and layers whose scales are already set are left alone.
+
+    A channel that answers to something rare can be quiet throughout calibration, and would then be amplified into
+    clipping. So factors are made from half of the samples, and must still gain on the peaks of all.
+    """
+    regions = [(first, region) for first, region in _regions(model, plan) if _best(model, region, stats, stats)]
+    sinks = (layer for _, region in regions for layer in _layers(model, region))
+    half = observe_half({layer.data: layer.data_axis for layer in sinks}) if regions else {}
+    found = []
+    for first, region in regions:
+        if index := _best(model, region, stats, half):
+            smooths = any(source.op_type == "LayerNormalization" for source in region.sources) or region.axis == -1
+            nodes = list(dict.fromkeys(member.name for member in (first, *region.sources, *region.sinks)))
+            technique = "smoothquant" if smooths else "equalization"
+            found.append(Rescaling.model_validate({"technique": technique, "tensors": region.tensors, "nodes": nodes}))
+            fitted.set_factors(region.tensors[0], _candidates(_sinks(model, region, stats))[index].astype(np.float32))
+    return found
+
+
+def _regions(model: Model, plan: Plan) -> Iterator[tuple[NodeProto, Region]]:
+    """Each with the layer from which it was found."""
+    seen, uses = set(), plan.quantizer_users()
     for node in model.nodes:
         layer = Layer.of(model, node)
-        if layer is None or not layer.is_matrix or not plan.nodes[node.name].quantized or layer.data in seen:
-            continue
-        region = region_before(layer)
-        seen.update(region.tensors)
-        if (
-            region.closed
-            and _is_free(region, plan, uses)
-            and (factors := _best_factors(model, plan, region, stats)) is not None
-        ):
-            smooths = any(source.op_type == "LayerNormalization" for source in region.sources) or region.axis == -1
-            nodes = [member.name for member in (node, *region.sources, *region.sinks)]
-            found.append(
-                Rescaling(
-                    technique="smoothquant" if smooths else "equalization",
-                    tensors=region.tensors,
-                    nodes=list(dict.fromkeys(nodes)),
-                )
-            )
-            fitted.set_factors(region.tensors[0], factors)
-    return found
+        if layer and layer.is_matrix and plan.nodes[node.name].quantized and layer.data not in seen:
+            region = region_before(layer)
+            seen.update(region.tensors)
+            if region.closed and _is_free(region, plan, uses):
+                yield node, region
 
 
 def _is_free(region: Region, plan: Plan, uses: Mapping[str, list[str]]) -> bool:
@@ -63,16 +71,29 @@ def _is_free(region: Region, plan: Plan, uses: Mapping[str, list[str]]) -> bool:
     return True
 
 
-def _best_factors(model: Model, plan: Plan, region: Region, stats: Mapping[str, TensorStats]) -> np.ndarray | None:
-    layers = [layer for node in region.sinks if (layer := Layer.of(model, node))]
-    peaks = {layer.name: stats[layer.data].channel_amax.astype(np.float64) for layer in layers}
-    if any(peak.shape != (region.channels,) or not peak.any() for peak in peaks.values()):
-        return None
-    sinks = [_Sink(layer, peaks[layer.name], stats[layer.data]) for layer in layers]
-    candidates = [np.ones(region.channels), *_candidates(sinks)]
-    noise = [sum(sink.noise(factors) for sink in sinks) for factors in candidates]
-    best = int(np.argmin(noise))
-    return candidates[best].astype(np.float32) if noise[best] < LEAST_GAIN * noise[0] else None
+def _layers(model: Model, region: Region) -> list[Layer]:
+    return [layer for node in region.sinks if (layer := Layer.of(model, node))]
+
+
+def _sinks(model: Model, region: Region, stats: Seen) -> list["_Sink"]:
+    """Empty unless each has a peak for each channel."""
+    layers = _layers(model, region)
+    peaks = [stats[layer.data].channel_amax.astype(np.float64) for layer in layers]
+    if any(peak.shape != (region.channels,) or not peak.any() for peak in peaks):
+        return []
+    return [_Sink(layer, peak, stats[layer.data]) for layer, peak in zip(layers, peaks, strict=True)]
+
+
+def _best(model: Model, region: Region, judged_on: Seen, made_from: Seen) -> int:
+    """The index of a candidate; 0 is the one that changes nothing."""
+    sinks = _sinks(model, region, judged_on)
+    makers = sinks if made_from is judged_on else _sinks(model, region, made_from)
+    if not sinks or not makers:
+        return 0
+    if max((_floored(a.peaks) / _floored(b.peaks)).max() for a, b in zip(sinks, makers, strict=True)) > MOST_DRIFT:
+        return 0
+    noise = [sum(sink.noise(factors) for sink in sinks) for factors in _candidates(makers)]
+    return int(np.argmin(noise)) if min(noise) < LEAST_GAIN * noise[0] else 0
 
 
 class _Sink:
@@ -92,12 +113,11 @@ class _Sink:
         return float((from_data + WEIGHT_NOISE_LEFT * from_weights) / max(self.importance @ self.power, 1e-300))
 
 
-def _candidates(sinks: list[_Sink]) -> Iterator[np.ndarray]:
+def _candidates(sinks: list[_Sink]) -> list[np.ndarray]:
     peaks = _floored(np.max([sink.peaks / sink.peaks.max() for sink in sinks], axis=0))
     reach = _floored(np.sqrt(sum(sink.importance / max(sink.importance.max(), 1e-300) for sink in sinks)))
-    for strength in STRENGTHS:
-        for factors in (peaks**strength, peaks**strength / reach ** (1 - strength)):
-            yield factors / np.median(factors)
+    shapes = (peaks**strength / divisor for strength in STRENGTHS for divisor in (1, reach ** (1 - strength)))
+    return [np.ones_like(peaks), *(factors / np.median(factors) for factors in shapes)]
 
 
 def _floored(values: np.ndarray) -> np.ndarray:

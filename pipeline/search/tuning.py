@@ -1,7 +1,7 @@
 """From a placed plan and its statistics to a plan with scales: the steps of each effort, in order."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import get_args
 
@@ -26,7 +26,7 @@ from pipeline.qdq.grid import Grid
 from pipeline.qdq.layer import Layer
 from pipeline.qdq.offsets import Routes
 from pipeline.qdq.patches import Patches, gather_patches
-from pipeline.qdq.rescale import choose_rescalings, rescaled
+from pipeline.qdq.rescale import LEAST_GAIN, choose_rescalings, rescaled
 from pipeline.qdq.scales import activation_quantizers, layers_of, scale_weights, set_threshold
 from pipeline.qdq.write import write_qdq
 from pipeline.search.downstream import Tolerance, measure_tolerances, probe_samples
@@ -35,6 +35,7 @@ from pipeline.search.sensitivity import record_accumulated
 from pipeline.search.trials import simulation
 from pipeline.verify.judge import Judge
 
+MOST_IN_HALF = 128
 PATCH_REACH = 8  # times the threshold: patches keep clipped values up to here
 
 
@@ -51,7 +52,7 @@ class Tuning:
     fitted: Fitted = field(default_factory=Fitted)
 
     def thresholds_only(self) -> None:
-        self._scale(self.model, self.plan, self.stats)
+        self._scale(self.model, self.plan, self.stats, self.recipe)
 
     def with_data(self, source: Source, judge_on: Callable[[Source], Judge]) -> None:
         techniques = set(get_args(Technique)) - set(self.recipe.without)
@@ -63,7 +64,7 @@ class Tuning:
             found = measure_tolerances(model, self.plan, open_ones, judge.value, self.recipe) if measures else {}
             self._choose_thresholds(open_ones, found, routes, routes.possible() if "offsets" in techniques else {})
         del judge
-        self._scale(model, self.plan, self.stats)
+        self._scale(model, self.plan, self.stats, self.recipe)
         self._fit(routes, source, techniques)
         self.stats = self.stats | lowered_stats(routes, self.stats)
         release_memory()
@@ -72,10 +73,10 @@ class Tuning:
     def rescaled_model(self) -> Model:
         return rescaled(self.model, self.plan, self.fitted)
 
-    def _scale(self, model: Model, plan: Plan, stats: Mapping[str, TensorStats]) -> None:
+    def _scale(self, model: Model, plan: Plan, stats: Mapping[str, TensorStats], recipe: Recipe) -> None:
         for name, quantizer in activation_quantizers(plan).items():
             if quantizer.scale is None and (seen := _seen(quantizer, stats)):
-                threshold, method = chosen_threshold(quantizer, seen, self.overrides.get(name), self.recipe)
+                threshold, method = chosen_threshold(quantizer, seen, self.overrides.get(name), recipe)
                 set_threshold(plan, quantizer, threshold, seen, method)
         scale_weights(model, plan, self.recipe, self.overrides)
 
@@ -108,7 +109,10 @@ class Tuning:
     def _rescale(self, source: Source, judge: "_Lazy") -> Model:
         """Each factor is chosen on a prediction; together they stay only if the measured error falls."""
         fitted = Fitted()
-        rescalings = choose_rescalings(self.model, self.plan, self.stats, fitted)
+        half = source.spread(min(-(-len(source) // 2), MOST_IN_HALF))
+        rescalings = choose_rescalings(
+            self.model, self.plan, self.stats, lambda axes: observe(self.model, axes, half, self.recipe).tensors, fitted
+        )
         if not rescalings:
             return self.model
         plan = self.plan.model_copy(update={"rescalings": rescalings}, deep=True)
@@ -118,13 +122,16 @@ class Tuning:
         before = self._error(self.model, self.plan.model_copy(deep=True), self.stats, judge.value)
         after = self._error(model, plan, stats, judge.value)
         log.info("Equalizing %d places leaves %.0f%% of the error", len(rescalings), 100 * after / max(before, 1e-30))
-        if after >= before:
+        if after >= LEAST_GAIN * before:
             return self.model
         self.plan.rescalings, self.fitted, self.stats = rescalings, fitted, stats
         return model
 
     def _error(self, model: Model, plan: Plan, stats: Mapping[str, TensorStats], judge: Judge) -> float:
-        self._scale(model, plan, stats)
+        """With peaks for thresholds, since the harm of clipping is not yet known."""
+        self._scale(
+            model, plan, stats, self.recipe if is_chosen(None, self.recipe) else replace(self.recipe, method="max")
+        )
         return judge.score(simulation(write_qdq(model, plan, Fitted()), self.recipe)).error
 
     def _fit(self, routes: Routes, source: Source, techniques: set[str]) -> None:

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from pipeline.calibrators.observe import Tally
 from pipeline.core.model_file import load_model
 from pipeline.core.runner import OnnxRunner
 from pipeline.core.target import Scheme
@@ -10,10 +11,10 @@ from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.grid import weight_grid
 from pipeline.qdq.layer import Layer
 from pipeline.qdq.prepare import prepare
-from pipeline.qdq.rescale import rescaled
+from pipeline.qdq.rescale import choose_rescalings, rescaled
 from pipeline.qdq.rounding import round_compensating
 from tests.graphs import MAP, Net
-from tests.quantizing import Job, sqnr
+from tests.quantizing import Job, placed, sqnr
 
 SPREAD = np.geomspace(1, 30, 16)
 
@@ -125,3 +126,18 @@ def test_fitted_weights_lie_on_their_grid(tmp_path):
     )
     codes = weight / scale.reshape(-1, 1, 1, 1)
     assert np.abs(codes - np.rint(codes)).max() < 1e-3
+
+
+@pytest.mark.parametrize(("growth", "places"), [(1, 1), (4, 0)])
+def test_channels_whose_peaks_are_still_growing_are_not_equalized(growth, places):
+    net = Net()
+    model = prepare(net.output(net.conv(net.block(net.input()), weight=net.kernel() / SPREAD[:, None, None])).model())
+    values = (np.abs(net.rng.standard_normal(MAP)) * SPREAD[:, None, None]).astype(np.float32)
+
+    def seen(array):
+        tally = Tally(1)
+        tally.add(array)
+        return {"relu0_out": tally.result()}
+
+    half = values / np.where(np.arange(16) == 12, growth, 1)[:, None, None]
+    assert len(choose_rescalings(model.model, placed(net), seen(values), lambda _: seen(half), Fitted())) == places
