@@ -1,8 +1,9 @@
 """One streaming pass of the float model over the data, into Stats."""
 
+import operator
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import numpy as np
@@ -13,9 +14,11 @@ from pipeline.core.progress import track
 from pipeline.core.recipe import Recipe
 from pipeline.core.runner import OnnxRunner
 from pipeline.core.samples import Source
-from pipeline.core.stats import Stats, TensorStats, widest
+from pipeline.core.stats import BINS, Stats, TensorStats
 
 CHUNK = 1 << 17  # values counted at a time, so that their indices stay in cache
+SMALL_ARRAY = 1 << 14
+OVERHEAD = 256  # values that weigh as much as one array object
 LARGE_SIDE = 40  # of a feature map, from which its rows are sampled
 ROWS_COUNTED = 10  # at least
 WIDEST_STRIDE = 16
@@ -32,49 +35,69 @@ class Tally:
     """The running statistics of one tensor. Safe to add to from several threads."""
 
     channel_axis: int | None = None
-    bins: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint16))
-    counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    extremes: tuple[np.ndarray, np.ndarray] | None = None
+    seen: TensorStats | None = None
+    waiting: list[np.ndarray] = field(default_factory=list)  # small arrays of one shape, to be counted together
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, values: np.ndarray) -> None:
-        if not values.size:
-            return
-        values = np.ascontiguousarray(values, np.float32)
-        if self.channel_axis in (None, 1) and (peaks := _plane_peaks(values)) is not None:
-            histogram, extremes = _sampled_histogram(values, peaks), _extremes(peaks, self.channel_axis)
-        else:
-            histogram, extremes = _histogram(values), _extremes(values, self.channel_axis)
-        bins = np.flatnonzero(histogram != 0).astype(np.uint16)
-        counts = histogram[bins]
-        with self.lock:
-            self.extremes = widest(*(self.extremes or extremes), *extremes)
-            places = np.searchsorted(self.bins, bins)
-            unseen = bins != self.bins.take(places, mode="clip") if len(self.bins) else np.ones(len(bins), bool)
-            if unseen.any():
-                self.bins = np.insert(self.bins, places[unseen], bins[unseen])
-                self.counts = np.insert(self.counts, places[unseen], 0)
-                places += np.cumsum(unseen) - unseen
-            self.counts[places] += counts
+        if values.size >= SMALL_ARRAY or _is_large_map(values):
+            self._merge(_of_large(np.ascontiguousarray(values, np.float32), self.channel_axis))
+        elif values.size:
+            with self.lock:
+                ready, self.waiting = self.waiting, [values.astype(np.float32)]
+                if ready and ready[0].shape == values.shape and len(ready) * (values.size + OVERHEAD) < SMALL_ARRAY:
+                    ready, self.waiting = [], ready + self.waiting
+            if ready:
+                self._merge(_of_small(ready, self.channel_axis))
 
     def result(self) -> TensorStats:
-        low, high = self.extremes or (np.zeros(1, np.float32), np.zeros(1, np.float32))
-        return TensorStats(self.bins, self.counts, np.where(low <= high, low, 0), np.where(low <= high, high, 0))
+        ready, self.waiting = self.waiting, []
+        if ready:
+            self._merge(_of_small(ready, self.channel_axis))
+        seen = self.seen or TensorStats(np.zeros(0, np.uint16), np.zeros(0, np.int64), *np.zeros((2, 1), np.float32))
+        any_finite = seen.low <= seen.high
+        return replace(seen, low=np.where(any_finite, seen.low, 0), high=np.where(any_finite, seen.high, 0))
+
+    def _merge(self, more: TensorStats) -> None:
+        with self.lock:
+            self.seen = self.seen.merged(more) if self.seen else more
+
+
+def _of_small(arrays: list[np.ndarray], channel_axis: int | None) -> TensorStats:
+    """Sorting so few values is quicker than visiting every bin."""
+    values = np.array(arrays)
+    bins = np.sort(_bins(values).astype(np.uint16), kind="stable")
+    starts = np.flatnonzero(np.concatenate([[True], bins[1:] != bins[:-1], [True]]))
+    axis = None if channel_axis is None else channel_axis % arrays[0].ndim + 1
+    return TensorStats(bins[starts[:-1]], np.diff(starts), *_extremes(values, axis))
+
+
+def _of_large(values: np.ndarray, channel_axis: int | None) -> TensorStats:
+    peaks = _plane_peaks(values) if channel_axis in (None, 1) else None
+    histogram = _histogram(values) if peaks is None else _sampled_histogram(values, peaks)
+    bins = np.flatnonzero(histogram != 0)
+    extremes = _extremes(values if peaks is None else peaks, channel_axis)
+    return TensorStats(bins.astype(np.uint16), histogram[bins], *extremes)
+
+
+def _bins(values: np.ndarray) -> np.ndarray:
+    """Of contiguous float32 values."""
+    return values.reshape(-1).view(np.uint32) >> 16
 
 
 def _histogram(values: np.ndarray) -> np.ndarray:
-    """Of contiguous float32 values, up to the last occupied bin."""
-    bits, counts = values.reshape(-1).view(np.uint32), np.zeros(0, np.int64)
-    for start in range(0, len(bits), CHUNK):
-        more = np.bincount((bits[start : start + CHUNK] >> 16).astype(np.intp), minlength=len(counts))
-        more[: len(counts)] += counts
-        counts = more
-    return counts
+    flat = values.reshape(-1)
+    chunks = (_bins(flat[start : start + CHUNK]).astype(np.intp) for start in range(0, len(flat), CHUNK))
+    return reduce(operator.iadd, (np.bincount(chunk, minlength=BINS) for chunk in chunks))
+
+
+def _is_large_map(values: np.ndarray) -> bool:
+    return values.ndim == 4 and values.size > 0 and min(values.shape[2:]) >= LARGE_SIDE
 
 
 def _plane_peaks(values: np.ndarray) -> np.ndarray | None:
     """[sample, channel, lowest and highest] of a large feature map that is finite throughout."""
-    if values.ndim != 4 or min(values.shape[2:]) < LARGE_SIDE:
+    if not _is_large_map(values):
         return None
     planes = values.reshape(*values.shape[:2], -1)
     peaks = np.stack([planes.min(2), planes.max(2)], 2)
@@ -88,11 +111,10 @@ def _sampled_histogram(values: np.ndarray, peaks: np.ndarray) -> np.ndarray:
     """
     stride = min(values.shape[2] // ROWS_COUNTED, WIDEST_STRIDE)
     rows = [values[:, first::stride, first::stride] for first in range(stride)]
-    peak_bins = peaks.reshape(-1).view(np.uint32) >> 16
-    counts = stride * _histogram(np.concatenate(rows, axis=None))
-    with_peaks = np.bincount(peak_bins, minlength=len(counts))
-    with_peaks[: len(counts)] += counts
-    return with_peaks
+    counts = _histogram(np.concatenate(rows, axis=None))
+    counts *= stride
+    np.add.at(counts, _bins(peaks), 1)
+    return counts
 
 
 def _extremes(values: np.ndarray, channel_axis: int | None) -> tuple[np.ndarray, np.ndarray]:

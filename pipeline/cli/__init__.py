@@ -1,5 +1,6 @@
 """The command line: its entry point, log and exit statuses."""
 
+import gc
 import logging
 import os
 import signal
@@ -13,6 +14,7 @@ from pipeline.core.errors import MachineError, PipelineError, one_line
 from pipeline.core.progress import log
 
 DEBUG_VARIABLE = "TRT_PIPELINE_DEBUG"
+YOUNG_OBJECTS = 100_000  # between collections: at the default, a long graph is scanned over and over
 
 
 class _ToStderr(logging.Handler):
@@ -30,6 +32,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):  # names in any script must not stop a job whose log is ASCII
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that cleanup runs
+    gc.set_threshold(YOUNG_OBJECTS)
     sys.exit(execute(sys.argv[1:]))
 
 

@@ -11,6 +11,7 @@ from onnx import GraphProto, NodeProto
 from pipeline.core.errors import InputError
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+ONE_GRAPH, MANY_GRAPHS = onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
@@ -28,9 +29,10 @@ def optional_input(node: NodeProto, index: int) -> str:
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     for held in node.attribute:
-        if held.type == onnx.AttributeProto.GRAPH:
+        if (kind := held.type) == ONE_GRAPH:
             yield held.g
-        yield from held.graphs
+        elif kind == MANY_GRAPHS:
+            yield from held.graphs
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -43,8 +45,8 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 def reads(node: NodeProto) -> list[str]:
     """The node's inputs, and the outer tensors that its subgraphs capture."""
-    names = [name for name in node.input if name]
-    for graph in subgraphs(node):
+    names = [name for name in node.input[:] if name]  # a slice is read at once, and much faster
+    for graph in subgraphs(node) if node.attribute else ():
         local = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
         local.update(name for inner in graph.node for name in inner.output)
         used = [name for inner in graph.node for name in reads(inner)] + [value.name for value in graph.output]

@@ -15,6 +15,7 @@ from pipeline.core.samples import Arrays
 
 # Above this, ONNX Runtime's repacked copy of the weights costs more memory than its speed is worth.
 LEAN_SESSION_BYTES = 1 << 30
+LONG_GRAPH = 5000  # nodes: the further optimizations take time quadratic in their number
 RUNTIME_DOMAINS = (*STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft")
 
 
@@ -77,6 +78,8 @@ class OnnxRunner:
         else:  # the default rewrites Q/DQ into kernels with other arithmetic
             options.add_session_config_entry("session.disable_quant_qdq", "1")
             options.add_session_config_entry("session.disable_double_qdq_remover", "1")
+        if len(self.model.nodes) > LONG_GRAPH and not self.integer_kernels:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         if self.model.weight_bytes > LEAN_SESSION_BYTES:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")

@@ -77,11 +77,12 @@ class TensorStats:
         return TensorStats(bins.astype(np.uint16), counts, self.low - amount, self.high - amount)
 
     def merged(self, other: "TensorStats") -> "TensorStats":
-        bins = np.union1d(self.bins, other.bins)
-        counts = np.zeros(len(bins), np.result_type(self.counts, other.counts))
-        for part in (self, other):
-            counts[np.searchsorted(bins, part.bins)] += part.counts
-        return TensorStats(bins, counts, *widest(self.low, self.high, other.low, other.high))
+        both = np.concatenate([self.bins, other.bins])
+        order = np.argsort(both, kind="stable")
+        both = both[order]
+        starts = np.flatnonzero(np.concatenate([np.ones(min(len(both), 1), bool), both[1:] != both[:-1]]))
+        counts = np.add.reduceat(np.concatenate([self.counts, other.counts])[order], starts)
+        return TensorStats(both[starts], counts, *widest(self.low, self.high, other.low, other.high))
 
 
 def widest(*extremes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -69,16 +69,19 @@ def quantize_command(model_path: Path, out: Path, recipe: Recipe) -> Quantized:
 def quantize_into(ws: Workspace, source: Model, recipe: Recipe, calib: Source | None) -> Quantized:
     """Replays `recipe.plan` if there is one; otherwise `calib` is needed."""
 
+    made: list[Plan] = []
+
     def produce() -> list[str]:
         if recipe.plan:
             model, plan, fitted = _replayed(ws, source, recipe.plan)
         else:
             assert calib is not None
             model, plan, fitted = make_plan(ws, source, calib, recipe)
+        made.append(plan)
         return _write(ws, source, model, plan, fitted)
 
     errors = ws.cached("quantize", _inputs(ws, source, recipe, calib), produce)
-    plan = load_plan(ws.path(PLAN))
+    plan = made[0] if made else load_plan(ws.path(PLAN))
     return Quantized(plan, ws.out, (*errors, *_missed_budgets(plan, recipe)))
 
 
