@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pipeline.core.files import hash_values
 from pipeline.core.target import Scheme, Target
 
 # "unchanged" is for nodes that compute no floats.
@@ -74,17 +75,8 @@ class Search(Record):
     wanted: float
     reached: float
     met: bool
-    interval: tuple[float, float] | None = None  # set where `reached` falls short by less than the samples can show
+    judged: str = ""  # the plan's `arithmetic_digest` then; after an edit, these figures no longer hold
     steps: list[SearchStep] = Field(default_factory=list)
-
-    @property
-    def doubt(self) -> str:
-        if self.interval is None:
-            return ""
-        return (
-            f"These samples cannot tell that from {self.wanted:g} (95% interval {self.interval[0]:.4f} to "
-            f"{self.interval[1]:.4f}), so no layer was moved to FP32. More calibration data would decide."
-        )
 
 
 class Rescaling(Record):
@@ -131,6 +123,10 @@ class Plan(Record):
             for name, node in self.nodes.items()
             if node.op in WEIGHTED_OPS and not node.quantized and node.rule in ("search", "user")
         ]
+
+    def arithmetic_digest(self) -> str:
+        nodes = [[node.precision, node.wide, node.inputs, node.outputs] for node in self.nodes.values()]
+        return hash_values(nodes, [[each.scale, each.zero_point, each.offsets] for each in self.quantizers.values()])
 
     def quantizer_users(self) -> dict[str, list[str]]:
         """The nodes that list each quantizer, be they quantized or not."""

@@ -62,7 +62,7 @@ class Recipe:
     skip_corrupt: bool = _option("data", "Skip and count unreadable images.", False)
 
     method: Method | None = _option("calibrate", "Activation thresholds. [default: by the error that they cause]")
-    percentile: float = _option("calibrate", "For --method percentile.", 99.999, gt=0, le=100)
+    percentile: float = _option("calibrate", "Selects --method percentile.", 99.999, gt=0, le=100)
     calibrator: Any = _option("calibrate", "Your own threshold rule.", metavar="FILE.py:CLASS")
 
     target: str = _option("quantize", "A runtime's policy: a built-in name or a TOML file.", "tensorrt", "NAME")

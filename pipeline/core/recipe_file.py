@@ -39,6 +39,8 @@ def make_recipe(config: Path | str | None = None, **options: Any) -> Recipe:
         raise InputError(
             f"{f'Options and {config}' if config else 'Options'}: {describe_invalid(error, known)}"
         ) from error
+    if recipe.percentile != Recipe.percentile and not recipe.method:
+        recipe = dataclasses.replace(recipe, method="percentile")
     for override in recipe.overrides:
         if (override.node is None) == (override.tensor is None):
             raise InputError("Each of `overrides` needs either `node` or `tensor`, to say what it applies to.")
@@ -106,7 +108,7 @@ def _normalized(options: Mapping[str, Any]) -> dict[str, Any]:
 def _read_recipe(path: Path) -> dict[str, Any]:
     """Relative paths count from the recipe's own folder."""
     values = _normalized(read_toml(path))
-    if (version := values.pop("version", RECIPE_VERSION)) != RECIPE_VERSION:
+    if (version := str(values.pop("version", RECIPE_VERSION))) != str(RECIPE_VERSION):
         raise InputError(
             f"{path} is a version {version} recipe; this release reads {RECIPE_VERSION}. Upgrade trt-pipeline."
         )

@@ -48,6 +48,9 @@ class Fitted:
     def factors(self, tensor: str) -> np.ndarray:
         return self.arrays[f"factors:{tensor}"]
 
+    def rescaled_tensors(self) -> set[str]:
+        return {key.removeprefix("factors:") for key in self.arrays if key.startswith("factors:")}
+
     def digest(self) -> str | None:
         digest = hashlib.sha256()
         for name, array in self.arrays.items():

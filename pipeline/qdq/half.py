@@ -10,7 +10,7 @@ from pipeline.core.cost import RECURRENT_OPS
 from pipeline.core.editor import Editor
 from pipeline.core.model import Model
 from pipeline.core.nodes import reads, subgraphs
-from pipeline.core.plan import WEIGHTED_OPS, Plan
+from pipeline.core.plan import WEIGHTED_OPS, NodePlan, Plan
 from pipeline.core.runner import is_plugin
 from pipeline.qdq.opset import HALF_AND_FP8_OPSET, raise_opset
 from pipeline.qdq.tail import LAYOUT_OPS, QDQ_OPS, SHAPE_OPS
@@ -28,9 +28,13 @@ def keep_out_of_half(model: Model, plan: Plan, peaks: Mapping[str, float]) -> No
         if entry is None or entry.precision == "unchanged" or (entry.precision == "fp32" and not entry.inputs):
             continue
         if trouble := _trouble(model, node, peaks):
-            entry.wide = bool(entry.inputs or entry.outputs)
-            if entry.precision == "fp16":
-                entry.precision, entry.rule, entry.reason = "fp32", "overflow", trouble
+            widen_node(entry, "overflow", trouble)
+
+
+def widen_node(entry: NodePlan, rule: str, reason: str) -> None:
+    entry.wide = bool(entry.inputs or entry.outputs)
+    if entry.precision == "fp16":
+        entry.precision, entry.rule, entry.reason = "fp32", rule, reason
 
 
 def _trouble(model: Model, node: NodeProto, peaks: Mapping[str, float]) -> str | None:

@@ -5,8 +5,8 @@ are tried singly and the rest as one set, which is halved only while it holds th
 """
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from pipeline.core.model import Model
 from pipeline.core.plan import Plan, Search, SearchStep
@@ -14,16 +14,13 @@ from pipeline.core.progress import log
 from pipeline.core.recipe import Recipe
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.place import move_to_float
-from pipeline.qdq.render import render_in_fp32
-from pipeline.search.trials import run_trials, simulation
-from pipeline.tasks.detect import Detect
+from pipeline.qdq.render import render, render_in_fp32
+from pipeline.search.trials import run_trials, simulation, with_own_nodes
 from pipeline.verify.judge import Judge, Judgement
 
 SUSPECTS = 6
-TRIAL_SAMPLES = 6
 OVERHEAD = 0.2  # of a mean group's multiply-adds: what any change of precision costs in conversions
-MARGIN = 0.75  # of the allowed loss, so that a model that creeps up to the budget also meets it on new data
-MOST_DOUBT = 2  # times the allowed loss: a larger one is a miss however few the samples
+MARGIN = 0.85  # of the allowed loss, so that a model that creeps up to the budget also meets it on new data
 SINGLE_STEPS = 16  # after so many, groups move in growing batches
 MOST_RETURNS = 32
 Groups = tuple[str, ...]
@@ -38,12 +35,11 @@ class _Trial:
     recipe: Recipe
     units: Groups
 
-    def in_float(self, groups: Iterable[str], interval: bool = False) -> Judgement:
-        plan = self.plan.model_copy(
-            update={"nodes": {name: node.model_copy() for name, node in self.plan.nodes.items()}}
-        )
+    def in_float(self, groups: Iterable[str]) -> Judgement:
+        """Of the model as it would ship."""
+        plan = with_own_nodes(self.plan)
         move_to_float(plan, dict.fromkeys(groups, ("search", "")))
-        return self._judged(plan, None, interval)
+        return self._judged(render(self.model, plan, self.fitted))
 
     def __call__(self, groups: Groups) -> float:
         """The error of these groups alone."""
@@ -54,29 +50,30 @@ class _Trial:
             else node
             for name, node in self.plan.nodes.items()
         }
-        return self._judged(self.plan.model_copy(update={"nodes": nodes}), TRIAL_SAMPLES).error
+        plan = self.plan.model_copy(update={"nodes": nodes})
+        return self._judged(render_in_fp32(self.model, plan, self.fitted)).error
 
-    def _judged(self, plan: Plan, samples: int | None, interval: bool = False) -> Judgement:
-        candidate = simulation(render_in_fp32(self.model, plan, self.fitted), self.recipe)
-        return self.judge.score(candidate, samples, interval)
+    def _judged(self, candidate: Model) -> Judgement:
+        return self.judge.score(simulation(candidate, self.recipe))
 
 
-def meet_budget(model: Model, plan: Plan, fitted: Fitted, judge: Judge, recipe: Recipe) -> None:
-    """Edits the plan, and records the search in it."""
+def meet_budget(
+    model: Model, plan: Plan, fitted: Fitted, judge: Judge, ranking_judge: Callable[[], Judge], recipe: Recipe
+) -> None:
+    """Edits the plan, and records the search in it. Groups are ranked on other samples than those of the budget."""
     # A skip edge's Q/DQ can go on its own, at no cost in multiply-adds.
     units = tuple(
         name for name, node in plan.nodes.items() if node.quantized and node.rule in ("weighted", "skip", "other")
     )
     search = _Search(_Trial(model, plan, fitted, judge, recipe, units))
-    undecided = search.is_undecided()
-    if not (search.meets(search.now) or undecided or "search" in recipe.without):
+    if not search.meets(search.now) and "search" not in recipe.without:
         log.info(
             "%s is %.4f on held-back samples, below %g: searching",
             judge.measure,
             search.now.retention,
             recipe.min_retention,
         )
-        search.move_until_met()
+        search.move_until_met(replace(search.trial, judge=ranking_judge()))
         search.give_back()
     move_to_float(plan, {name: ("search", reason) for name, reason in search.moved.items()})
     plan.search = Search(
@@ -84,8 +81,7 @@ def meet_budget(model: Model, plan: Plan, fitted: Fitted, judge: Judge, recipe: 
         samples=judge.samples,
         wanted=recipe.min_retention,
         reached=round(search.now.retention, 6),
-        met=search.meets(search.now) or undecided,
-        interval=search.now.interval if undecided else None,
+        met=search.meets(search.now),
         steps=search.steps,
     )
 
@@ -93,10 +89,10 @@ def meet_budget(model: Model, plan: Plan, fitted: Fitted, judge: Judge, recipe: 
 class _Search:
     def __init__(self, trial: _Trial) -> None:
         self.trial, self.plan, self.recipe = trial, trial.plan, trial.recipe
-        self.now = trial.in_float((), interval=isinstance(trial.judge.task, Detect))
-        self.first_error, self.aim = max(self.now.error, 1e-30), self.recipe.min_retention
+        self.now = trial.in_float(())
+        self.aim = self.recipe.min_retention
         self.moved: dict[str, str] = {}
-        self.harm: dict[str, float] = {}
+        self.harm: dict[str, float] = {}  # shares of the error with everything quantized
         self.steps: list[SearchStep] = []
         self.total, self.quantized = max(self.plan.macs, 1), self.plan.int8_share
         self.overhead = OVERHEAD * self.total / max(len(trial.units), 1)
@@ -104,25 +100,16 @@ class _Search:
     def meets(self, judgement: Judgement, aim: float | None = None) -> bool:
         return judgement.retention >= (aim or self.recipe.min_retention) and judgement.sqnr >= self.recipe.min_sqnr
 
-    def is_undecided(self) -> bool:
-        """A few objects decide a detector's figure on few images, and chasing such noise costs much of the compute."""
-        now, wanted = self.now, self.recipe.min_retention
-        if now.interval is None or now.sqnr < self.recipe.min_sqnr:
-            return False
-        return 1 - MOST_DOUBT * (1 - wanted) <= now.retention < wanted <= now.interval[1]
-
     def share(self, in_float: Iterable[str]) -> float:
         return self.quantized - sum(self.plan.nodes[name].macs for name in in_float) / self.total
 
-    def move_until_met(self) -> None:
+    def move_until_met(self, ranking: _Trial) -> None:
         """If the budget is out of reach, this ends at the step that came nearest."""
-        nearest, candidates = (self.now, 0), self._by_value()
+        nearest, candidates = (self.now, 0), self._by_value(ranking)
         while not self.meets(self.now, self.aim) and (batch := self._next_batch(candidates)):
             before, self.now = self.now, self.trial.in_float([*self.moved, *batch])
             for name in batch:
-                self.moved[name] = (
-                    f"search: caused {min(self.harm[name] / self.first_error, 1):.0%} of the output error"
-                )
+                self.moved[name] = f"search: caused {min(self.harm[name], 1):.0%} of the output error"
                 self._record("to float", name, self.moved[name], before)
             decisive = 1 - self.now.retention < (1 - before.retention) / 2
             self.aim = self.recipe.min_retention if decisive else 1 - MARGIN * (1 - self.recipe.min_retention)
@@ -157,26 +144,28 @@ class _Search:
         self.steps.append(SearchStep.model_validate(step))
         log.info("%s %s: %.4f, with %.1f%% quantized", group, action, self.now.retention, 100 * self.share(self.moved))
 
-    def _by_value(self) -> Iterator[str]:
+    def _by_value(self, ranking: _Trial) -> Iterator[str]:
         """Groups in order of error per unit of compute, measured only as far as they are asked for."""
         alone = {name: entry.alone for name, entry in self.plan.sensitivity.items()}
         ranked = tuple(sorted(self.trial.units, key=lambda name: -self._value((name,), alone.get(name, 0))))
         queue: list[tuple[float, Groups, float]] = []
-        self._enqueue(queue, [*((name,) for name in ranked[:SUSPECTS]), ranked[SUSPECTS:]])
+        whole = max(ranking.in_float(()).error, 1e-30)
+
+        def enqueue(*sets: Groups) -> None:
+            tried = [groups for groups in sets if groups]
+            for groups, error in zip(tried, run_trials(ranking, tried, "Trying layers", self.recipe), strict=True):
+                heapq.heappush(queue, (-self._value(groups, error), groups, error / whole))
+                if len(groups) == 1 and groups[0] in self.plan.sensitivity:
+                    self.plan.sensitivity[groups[0]].confirmed = round(error / whole, 4)
+
+        enqueue(*((name,) for name in ranked[:SUSPECTS]), ranked[SUSPECTS:])
         while queue:
             _, groups, harm = heapq.heappop(queue)
             if len(groups) <= 1 + len(self.moved) // (4 * SINGLE_STEPS):
                 self.harm.update(dict.fromkeys(groups, harm / len(groups)))
                 yield from groups
             else:
-                self._enqueue(queue, [groups[: len(groups) // 2], groups[len(groups) // 2 :]])
-
-    def _enqueue(self, queue: list[tuple[float, Groups, float]], sets: Sequence[Groups]) -> None:
-        sets = [groups for groups in sets if groups]
-        for groups, harm in zip(sets, run_trials(self.trial, sets, "Trying layers", self.recipe), strict=True):
-            heapq.heappush(queue, (-self._value(groups, harm), groups, harm))
-            if len(groups) == 1 and groups[0] in self.plan.sensitivity:
-                self.plan.sensitivity[groups[0]].confirmed = round(harm / self.first_error, 4)
+                enqueue(groups[: len(groups) // 2], groups[len(groups) // 2 :])
 
     def _value(self, groups: Groups, harm: float) -> float:
         """For a set: as if one member of mean cost caused all of the error."""

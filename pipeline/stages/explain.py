@@ -52,7 +52,6 @@ def _whole(plan: Plan) -> list[str]:
         lines.append(
             f"{search.measure}: {search.reached:.4f} on {search.samples} held-back samples; {search.wanted:g} wanted."
         )
-        lines += [search.doubt] if search.doubt else []
         for step in search.steps:
             gain = f"{step.retention_before:.4f} -> {step.retention_after:.4f}"
             lines.append(f"  {step.group} {step.action}: {gain} ({step.reason})")

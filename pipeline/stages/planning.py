@@ -31,7 +31,9 @@ from pipeline.qdq.scales import (
 )
 from pipeline.release.layout import STATS
 from pipeline.release.workspace import Workspace
+from pipeline.search.downstream import probe_samples
 from pipeline.search.fallback import meet_budget
+from pipeline.search.half import widen_imprecise
 from pipeline.search.offsets import offset_pieces
 from pipeline.search.trials import simulation
 from pipeline.search.tuning import Tuning
@@ -39,6 +41,7 @@ from pipeline.stages.calibrate import Part, statistics
 from pipeline.verify.judge import Judge
 
 ENOUGH_FOR_IDLE = 16  # samples
+RANKING_SAMPLES = 16
 
 
 def make_plan(ws: Workspace, source: Model, calib: Source, recipe: Recipe) -> tuple[Model, Plan, Fitted]:
@@ -66,19 +69,23 @@ def make_plan(ws: Workspace, source: Model, calib: Source, recipe: Recipe) -> tu
         return Judge(before_plugins(source), simulation(source, recipe), samples, recipe)
 
     tuning = Tuning(model, specs, plan, stats.tensors, overrides, recipe)
-    if standard and plan.int8_share:
+    tunes = standard and plan.int8_share > 0
+    if tunes:
         tuning.with_data(rest, judge_on)
-        if len(held):
-            meet_budget(model, plan, tuning.fitted, judge_on(held), recipe)
-        else:
-            log.warning("With %d samples none can be held back, so the accuracy budget is not checked", len(calib))
     else:
         tuning.thresholds_only()
-    if not plan.int8_share:
-        log.warning("Nothing in %s is quantized; `explain` gives the reason for each node", source.label)
     if plan.float_type == "fp16":
         runnable = before_plugins(tuning.rescaled_model())
         keep_out_of_half(runnable, plan, observe_peaks(runnable, calib, recipe))
+    if tunes and len(held):
+        judge, for_ranking = judge_on(held), rest.spread(min(probe_samples(plan), RANKING_SAMPLES))
+        if plan.float_type == "fp16" and "search" not in recipe.without:
+            widen_imprecise(model, plan, tuning.fitted, judge, recipe)
+        meet_budget(model, plan, tuning.fitted, judge, lambda: judge_on(for_ranking), recipe)
+    elif tunes:
+        log.warning("With %d samples none can be held back, so the accuracy budget is not checked", len(calib))
+    if not plan.int8_share:
+        log.warning("Nothing in %s is quantized; `explain` gives the reason for each node", source.label)
     changed = {name: seen for name, seen in tuning.stats.items() if seen is not stats.tensors[name]}
     save_stats_file(replace(stored, rescaled=Stats(tensors=changed)), ws.path(STATS))
     return model, plan, tuning.fitted

@@ -4,7 +4,6 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.core.errors import InputError
 from pipeline.core.model import Model
 from pipeline.core.model_file import load_model, save_model
 from pipeline.core.plan import Plan
@@ -16,16 +15,14 @@ from pipeline.core.samples import Source
 from pipeline.core.target import load_target
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.lint import lint
-from pipeline.qdq.prepare import opset_for, prepare
 from pipeline.qdq.render import render
-from pipeline.release.layout import FLOAT_MODEL, MODEL, PLAN, STATS
-from pipeline.release.storage import duplicate
+from pipeline.release.layout import FLOAT_MODEL, MODEL, PLAN
 from pipeline.release.workspace import Workspace
 from pipeline.stages.calibrate import open_calibration
 from pipeline.stages.planning import make_plan
+from pipeline.stages.replay import ARRAYS, replayed
 from pipeline.verify.wording import printable
 
-ARRAYS = "plan.npz"
 NAMES_SHOWN = 8
 
 
@@ -53,7 +50,6 @@ class Quantized:
             lines.append(
                 f"budget    {search.measure} {search.reached:.4f} on {search.samples} held-back samples, simulated"
             )
-            lines += [f"warning   {search.doubt}"] if search.doubt else []
         return "\n".join(map(printable, [*lines, f"files     {self.model}, {self.folder / PLAN}"]))
 
 
@@ -73,7 +69,7 @@ def quantize_into(ws: Workspace, source: Model, recipe: Recipe, calib: Source | 
 
     def produce() -> list[str]:
         if recipe.plan:
-            model, plan, fitted = _replayed(ws, source, recipe.plan)
+            model, plan, fitted = replayed(ws, source, recipe.plan, recipe)
         else:
             assert calib is not None
             model, plan, fitted = make_plan(ws, source, calib, recipe)
@@ -98,45 +94,6 @@ def _inputs(ws: Workspace, source: Model, recipe: Recipe, calib: Source | None) 
     ]
 
 
-def _replayed(ws: Workspace, source: Model, path: Path) -> tuple[Model, Plan, Fitted]:
-    plan = load_plan(path)
-    if plan.model_digest != source.digest:
-        raise InputError(
-            f"{path} was made for another model than {source.label}. Give that model, or quantize with --calib."
-        )
-    fitted = Fitted.belonging_to(plan, [path.with_name(ARRAYS), path.with_suffix(".npz"), ws.out / ARRAYS])
-    model = prepare(source, plan.decompose_rnn, opset_for(plan.float_type, plan.target.activations.dtype)).model
-    if odd := plan.nodes.keys() ^ model.node.keys():
-        raise InputError(
-            f"{path} and the model disagree on node {min(odd)!r}. Edit entries, but don't add or remove any."
-        )
-    _check_ports(model, plan, path)
-    _settle_edits(plan, path)
-    if path.with_name(STATS).is_file() and path.with_name(FLOAT_MODEL).is_file():
-        duplicate(path.with_name(STATS), ws.path(STATS))
-    return model, plan, fitted
-
-
-def _check_ports(model: Model, plan: Plan, path: Path) -> None:
-    for name, entry in plan.nodes.items():
-        for ports, tensors in ((entry.inputs, model.node[name].input), (entry.outputs, model.node[name].output)):
-            if odd := [port for port in ports if not 0 <= port < len(tensors)]:
-                raise InputError(f"{path}: node {name!r} has no port {odd[0]}. Remove that entry.")
-
-
-def _settle_edits(plan: Plan, path: Path) -> None:
-    """A precision changed by hand gets a reason to match, and the search no longer speaks for the model."""
-    for name, node in plan.nodes.items():
-        if node.quantized and (not (node.inputs or node.outputs) or node.precision != plan.quantized_precision):
-            raise InputError(f"{path}: node {name!r} has no {node.precision} quantizers. Set its precision back.")
-        if node.precision == "fp16" and plan.float_type != "fp16":
-            raise InputError(f"{path}: node {name!r} is fp16 in an FP32 plan. Quantize with --float fp16 first.")
-        was_quantized = node.rule in ("weighted", "forced", "skip", "other", "tied")
-        if node.inputs and node.quantized != was_quantized:
-            node.rule, node.reason = "forced" if node.quantized else "user", f"set to {node.precision} by hand"
-            plan.search = None
-
-
 def _write(ws: Workspace, source: Model, model: Model, plan: Plan, fitted: Fitted) -> list[str]:
     """Returns lint's errors."""
     written = render(model, plan, fitted)
@@ -149,6 +106,8 @@ def _write(ws: Workspace, source: Model, model: Model, plan: Plan, fitted: Fitte
     plan.arrays_digest = fitted.digest()
     if plan.arrays_digest:
         fitted.save(ws.path(ARRAYS))
+    if plan.search:
+        plan.search.judged = plan.arithmetic_digest()
     save_plan(plan, ws.path(PLAN))
     save_model(source, ws.path(FLOAT_MODEL))
     return [str(finding) for finding in findings if finding.severity == "error"]
@@ -156,7 +115,7 @@ def _write(ws: Workspace, source: Model, model: Model, plan: Plan, fitted: Fitte
 
 def _missed_budgets(plan: Plan, recipe: Recipe) -> list[str]:
     missed = []
-    if (search := plan.search) and not search.met:
+    if (search := plan.search) and not (search.met or recipe.min_retention <= search.reached < search.wanted):
         short = f"{search.measure} reached {search.reached:.4f}, and {search.wanted:g} is wanted"
         if search.reached >= search.wanted:
             short = f"an output is noisier than --min-sqnr {recipe.min_sqnr:g} dB allows"

@@ -24,7 +24,7 @@ def every_threshold(folder: Path, recipe: Recipe) -> dict[str, float]:
     source = load_model(folder / FLOAT_MODEL)
     model = strip_qdq(source)[0]
     stored = load_stats_file(folder / STATS) if (folder / STATS).is_file() else StatsFile([])
-    stats, wanted = stored.merged().tensors, float_tensors(model)
+    stats, wanted = {} if recipe.calib else stored.merged().tensors, float_tensors(model)  # never two data sets mixed
     planned = (
         _planned(load_plan(folder / PLAN))
         if (folder / PLAN).is_file() and not (recipe.method or recipe.calibrator)

@@ -168,11 +168,22 @@ def _extra_nodes(tracer: Tracer, step: Step) -> list[NodeProto]:
     own = Counter(node.op_type for node in tracer.reference.upstream([step.tensor], step.parents))
     entries = {pair.entry for pair in _pairs(tracer, step)}
     extra = []
-    for node in _candidate_nodes(tracer, step):
+    for node in (node for node in _candidate_nodes(tracer, step) if not _is_offset(tracer, node)):
         own[node.op_type] -= 1
         if own[node.op_type] < 0 and node.op_type not in NO_ARITHMETIC and node.name not in entries:
             extra.append(node)
     return [] if any(count > 0 for count in own.values()) else extra
+
+
+def _is_offset(tracer: Tracer, node: NodeProto) -> bool:
+    """Part of a quantizer: a constant taken off on the way to a Q, or given back behind a skip edge."""
+    model = tracer.candidate
+    if node.op_type not in ("Add", "Sub") or node.name in tracer.reference.node or node.input[1] not in model.weights:
+        return False
+    if node.op_type == "Add":
+        before = model.producer.get(node.input[0])
+        return before is not None and before.op_type == "Add" and len(set(before.input) & tracer.pairs.keys()) == 1
+    return node.output[0] not in tracer.reference.producer and model.weights[node.input[1]].ndim == 0
 
 
 def _at_fault(tracer: Tracer, step: Step) -> Pair | None:
@@ -243,6 +254,8 @@ def _explain(tracer: Tracer, step: Step) -> Diagnosis | None:
         remedy = _keep_float(layer.name) + ("" if per_channel else " Or give its weights a scale per channel.")
         why = f"Layer {layer.name} does not bear quantization: its channels may differ widely in range."
         return _at(step, "layer", why, remedy)
+    if scales:  # a sound quantizer, behind an activation that magnifies the error which it receives
+        return None
     why = "It is not quantized here, so its weights, constants or float type differ."
     return _at(step, "changed graph", why, "Check that the candidate was made from this float model.")
 

@@ -14,7 +14,6 @@ from pipeline.core.runner import Runner
 from pipeline.core.samples import Arrays, Batch, Source
 from pipeline.tasks.choose import choose_task
 from pipeline.tasks.task import POINTS
-from pipeline.verify.bootstrap import scores
 from pipeline.verify.evaluation import MAX_DB
 from pipeline.verify.output_error import MOST_NOISE
 from pipeline.verify.screening import screen, screen_reference
@@ -29,7 +28,6 @@ class Judgement:
     retention: float  # what the gate would find on these samples without labels
     error: float  # smooth and about additive over sources of noise; 0 is identical
     sqnr: float = MAX_DB  # of the worst output or part, for --min-sqnr
-    interval: tuple[float, float] | None = None  # 95%, on the retention
 
 
 class Judge:
@@ -57,7 +55,7 @@ class Judge:
     def samples(self) -> int:
         return sum(self._sizes)
 
-    def score(self, candidate: Runner, samples: int | None = None, interval: bool = False) -> Judgement:
+    def score(self, candidate: Runner, samples: int | None = None) -> Judgement:
         """On all samples, or on the first batches that hold this many."""
         batches = int(np.searchsorted(np.cumsum(self._sizes), min(samples or self.samples, self.samples))) + 1
         tally = self._tally(candidate, batches)
@@ -66,12 +64,7 @@ class Judge:
         errors = tally.errors()
         scoring = errors.scoring() if self._basis == "outputs" else tally.without_labels(self.task, errors)[1]
         kept = scoring.metrics.at(np.ones(len(tally.records)))[1, 0] / POINTS
-        sqnr = min((each.sqnr for each in errors.outputs({})), default=MAX_DB)
-        found = scores(scoring.metrics, [self.measure], len(tally.records))[0] if interval else None
-        bounds = found.retention_interval if found else None
-        return Judgement(
-            float(kept), scoring.error, sqnr, (round(bounds.low, 6), round(bounds.high, 6)) if bounds else None
-        )
+        return Judgement(float(kept), scoring.error, min((each.sqnr for each in errors.outputs({})), default=MAX_DB))
 
     def _run(self, reference: Runner) -> None:
         def run(index: int) -> tuple[Batch, Arrays]:

@@ -81,11 +81,7 @@ def _plan(held: Quantization | None, audit: Audit | None, recipe: Recipe) -> Ite
         )
         remedy = "Lower --min-int8 or --min-retention, or calibrate on more data."
         met = search.met or search.reached >= recipe.min_retention
-        limit = min(search.wanted, recipe.min_retention)
-        if search.doubt and search.reached < limit:
-            yield checked("search", False, message, search.doubt, search.reached, limit, "warn")
-        else:
-            yield checked("search", met, message, remedy, search.reached, limit)
+        yield checked("search", met, message, remedy, search.reached, min(search.wanted, recipe.min_retention))
 
 
 def _speed(findings: Findings, recipe: Recipe) -> Iterator[Check]:

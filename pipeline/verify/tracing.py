@@ -240,5 +240,15 @@ def _find_pairs(model: Model, reference: Model) -> Iterator[Pair]:
             # A Clip to a narrower range of codes, or a Cast, that the writer added is part of the quantizer.
             while (lead := model.producer.get(source)) and lead.op_type in LEAD_INS and lead.name not in reference.node:
                 source, entry = lead.input[0], lead
-            tensor = next((name for name in (source, node.output[0]) if name in reference.producer), source)
+            names = (source, node.output[0], _before_offset(model, reference, source))
+            tensor = next((name for name in names if name in reference.producer), source)
             yield Pair(tensor, source, entry.name, node.output[0], step, low, high)
+
+
+def _before_offset(model: Model, reference: Model, tensor: str) -> str:
+    """The float model's name for a tensor from which a constant was taken."""
+    node = model.producer.get(tensor)
+    if node is not None and node.op_type == "Sub" and node.name not in reference.node:
+        node = model.producer.get(tensor := node.input[0])
+    own = reference.node.get(node.name) if node else None
+    return dict(zip(node.output, own.output, strict=False)).get(tensor, tensor) if node and own else tensor

@@ -57,3 +57,7 @@ def test_a_bad_recipe_is_explained(tmp_path, text, words):
 def test_a_version_1_recipe_opens():
     recipe = make_recipe(FORMATS / "recipe.toml")
     assert (recipe.calib, recipe.float_type, recipe.overrides[0].threshold) == (FORMATS / "data.yaml", "fp16", 6.0)
+
+
+def test_a_percentile_selects_its_method():
+    assert (make_recipe(percentile=99).method, make_recipe().method) == ("percentile", None)

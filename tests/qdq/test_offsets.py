@@ -6,12 +6,16 @@ import pytest
 import pipeline
 from pipeline.core.editor import Editor
 from pipeline.core.model_file import load_model
+from pipeline.core.recipe import Recipe
 from pipeline.core.stats import load_stats
+from pipeline.data.sources import open_source
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.offsets import Routes
 from pipeline.qdq.prepare import prepare
 from pipeline.qdq.render import render
 from pipeline.qdq.subtract import subtract_offsets
+from pipeline.verify.diagnosis import _extra_nodes, _steps
+from pipeline.verify.tracing import Tracer
 from tests.graphs import Net
 from tests.quantizing import Job, placed, sqnr
 
@@ -124,3 +128,19 @@ def two_layers(first, **second):
 )
 def test_where_an_offset_is_possible(net, options, count):
     assert len(Routes(prepare(net.model()).model, placed(net, **options)).possible()) == count
+
+
+@pytest.mark.parametrize("build", [cross_stage_block, ending_skip])
+def test_a_report_takes_an_offset_for_part_of_its_quantizer(tmp_path, build):
+    job = Job(build(), tmp_path)
+    report = pipeline.run(
+        job.model, calib=job.calib, out=tmp_path / "out", without=PLAIN, min_sqnr=90, backend="simulate"
+    )
+    assert {held.tensor for held in report.probe.quantizers} <= job.net.model().names
+    tracer = Tracer(
+        job.net.model(),
+        load_model(tmp_path / "out/model.int8.onnx"),
+        open_source(job.calib, job.net.model(), Recipe(), "val"),
+    )
+    tracer.trace(tracer.twin)
+    assert [node.name for step in _steps(tracer) for node in _extra_nodes(tracer, step)] == []

@@ -3,9 +3,7 @@ import pytest
 
 import pipeline
 from pipeline.core.model_file import load_model
-from pipeline.demo.files import write_demo
 from pipeline.qdq.grid import Grid
-from pipeline.verify.judge import Judge, Judgement
 from tests.graphs import MAP, Net
 from tests.quantizing import Job
 
@@ -88,25 +86,3 @@ def test_sensitivity_tells_weights_from_activations_and_accumulates(tmp_path):
     assert max(noise, key=lambda name: noise[name].alone) == "harmful"
     assert noise["harmful"].activations > 100 * noise["harmful"].weights
     assert noise["conv5"].accumulated > 10 * noise["conv5"].alone
-
-
-@pytest.mark.parametrize(
-    ("first", "searches"),
-    [
-        (Judgement(0.987, 0.01, 30, (0.98, 0.993)), False),
-        (Judgement(0.987, 0.01, 30, (0.985, 0.989)), True),
-        (Judgement(0.97, 0.01, 30, (0.9, 0.999)), True),
-        (Judgement(0.987, 0.01, 5, (0.98, 0.993)), True),
-    ],
-    ids=["undecided", "a clear miss", "a large miss", "a noisy output"],
-)
-def test_a_detector_is_searched_only_for_a_miss_that_its_samples_show(tmp_path, monkeypatch, first, searches):
-    def score(_judge, _candidate, _samples=None, interval=False):
-        return first if interval else Judgement(1.0, 0.001)
-
-    monkeypatch.setattr(Judge, "score", score)
-    model, data = write_demo(tmp_path, calib=16, val=1)
-    result = pipeline.quantize(model, calib=data, out=tmp_path / "out", without=["thresholds", "rounding", "bias"])
-    assert result.passed
-    assert bool(result.plan.search.steps) == searches
-    assert ("cannot tell" in result.summary()) != searches
