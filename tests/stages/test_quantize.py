@@ -91,7 +91,7 @@ def test_a_bad_edit_is_explained_and_writes_nothing(job, change, words):
 
 def test_version_1_files_still_replay(tmp_path):
     result = pipeline.quantize(STORED / "model.float.onnx", plan=STORED / "plan.json", out=tmp_path)
-    assert result.plan.rescalings and result.plan.arrays_digest
+    assert result.plan.rescalings and result.plan.arrays_digest and result.plan.search
     assert any(quantizer.offsets for quantizer in result.plan.quantizers.values())
     assert sqnr(load_model(STORED / "model.int8.onnx"), load_model(result.model), [small_cnn().feed()]) > 100
     assert load_stats(STORED / "stats.npz").samples == 21
