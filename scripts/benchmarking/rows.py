@@ -32,7 +32,11 @@ ALL_ROWS = (
     Row("fast", "trt-pipeline, fast", "ours", ("--effort", "fast")),
     Row("standard", "trt-pipeline, standard", "ours"),
     Row("standard-fp16", "trt-pipeline, standard, FP16 remainder", "ours", ("--float", "fp16")),
-    *(Row(f"without-{name}", f"standard without {name}", "ours", ("--without", name)) for name in get_args(Technique)),
+    # The search would make up for what is missing, so these rows leave it out too.
+    *(
+        Row(f"without-{name}", f"standard without {name}", "ours", ("--without", name, "--without", "search"))
+        for name in get_args(Technique)
+    ),
     Row("modelopt-max", "ModelOpt, max", "modelopt", ("--method", "max")),
     Row("modelopt-entropy", "ModelOpt, entropy (its default)", "modelopt", ("--method", "entropy")),
     EXCLUDING,

@@ -64,7 +64,7 @@ def test_ratios_are_of_medians_within_the_run(parts):
 
 def test_rows_are_chosen_by_pattern(parts):
     measure, _, rows = parts
-    assert [row.arguments for row in rows.select_rows(["without-b*"], False)] == [("--without", "bias")]
+    assert [row.arguments[:2] for row in rows.select_rows(["without-b*"], False)] == [("--without", "bias")]
     assert len(rows.select_rows(["modelopt-*"], True)) == len(rows.select_rows(["modelopt-*"], False)) + 1
     with pytest.raises(measure.Failed, match="No row is called quick"):
         rows.select_rows(["quick"], False)
