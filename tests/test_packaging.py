@@ -40,7 +40,7 @@ def test_the_wheel_works_outside_the_checkout(wheel):
     site = wheel[1] / "site"
     code = "import pipeline.build.builder as found, pipeline.cli as cli; cli.execute(['doctor']); print(found.__file__)"
     said = output(sys.executable, "-c", code, cwd=wheel[1], env=os.environ | {"PYTHONPATH": str(site)})
-    assert str(site / BUILDER) in said and "simulated" in said
+    assert str(site / BUILDER) in said and "onnxruntime" in said
 
 
 def test_git_ignores_no_source():

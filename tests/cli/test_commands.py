@@ -25,7 +25,7 @@ def test_help_imports_nothing_heavy():
     code = "import sys, pipeline.cli; pipeline.cli.execute(['run', '--help']); print(*sys.modules)"
     lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.splitlines()
     assert any("--min-retention" in line for line in lines)
-    assert not {"numpy", "onnx", "onnxruntime", "pydantic"} & set(lines[-1].split())
+    assert not {"numpy", "onnx", "onnxruntime", "pipeline.stages"} & set(lines[-1].split())
 
 
 def test_run_without_val_holds_data_back_and_says_so(job, capsys):
