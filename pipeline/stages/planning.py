@@ -8,6 +8,7 @@ from pipeline.calibrators.peaks import observe_peaks
 from pipeline.calibrators.threshold_file import read_thresholds
 from pipeline.core.cost import specs_for
 from pipeline.core.errors import InputError
+from pipeline.core.memory import release_memory
 from pipeline.core.model import Model
 from pipeline.core.plan import Plan
 from pipeline.core.progress import log
@@ -78,6 +79,7 @@ def make_plan(ws: Workspace, source: Model, calib: Source, recipe: Recipe) -> tu
         runnable = before_plugins(tuning.rescaled_model())
         keep_out_of_half(runnable, plan, observe_peaks(runnable, calib, recipe))
     if tunes and len(held):
+        release_memory()
         judge, for_ranking = judge_on(held), rest.spread(min(probe_samples(plan), RANKING_SAMPLES))
         if plan.float_type == "fp16" and "search" not in recipe.without:
             widen_imprecise(model, plan, tuning.fitted, judge, recipe)

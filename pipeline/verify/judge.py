@@ -20,7 +20,7 @@ from pipeline.verify.screening import screen, screen_reference
 from pipeline.verify.tally import Tally, read_batch
 
 OUTPUT_BYTES = 160 << 20  # samples whose float outputs don't fit are left out
-FEED_BYTES = 80 << 20  # feeds that don't fit are read again
+FEED_BYTES = 60 << 20  # feeds that don't fit are read again
 
 
 @dataclass(frozen=True)
