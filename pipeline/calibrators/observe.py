@@ -14,7 +14,7 @@ from pipeline.core.progress import track
 from pipeline.core.recipe import Recipe
 from pipeline.core.runner import OnnxRunner
 from pipeline.core.samples import Source
-from pipeline.core.stats import BINS, Stats, TensorStats
+from pipeline.core.stats import BINS, Stats, TensorStats, bins_of
 
 CHUNK = 1 << 17  # values counted at a time, so that their indices stay in cache
 SMALL_ARRAY = 1 << 14
@@ -66,7 +66,7 @@ class Tally:
 def _of_small(arrays: list[np.ndarray], channel_axis: int | None) -> TensorStats:
     """Sorting so few values is quicker than visiting every bin."""
     values = np.array(arrays)
-    bins = np.sort(_bins(values).astype(np.uint16), kind="stable")
+    bins = np.sort(bins_of(values).astype(np.uint16), kind="stable")
     starts = np.flatnonzero(np.concatenate([[True], bins[1:] != bins[:-1], [True]]))
     axis = None if channel_axis is None else channel_axis % arrays[0].ndim + 1
     return TensorStats(bins[starts[:-1]], np.diff(starts), *_extremes(values, axis))
@@ -80,14 +80,9 @@ def _of_large(values: np.ndarray, channel_axis: int | None) -> TensorStats:
     return TensorStats(bins.astype(np.uint16), histogram[bins], *extremes)
 
 
-def _bins(values: np.ndarray) -> np.ndarray:
-    """Of contiguous float32 values."""
-    return values.reshape(-1).view(np.uint32) >> 16
-
-
 def _histogram(values: np.ndarray) -> np.ndarray:
     flat = values.reshape(-1)
-    chunks = (_bins(flat[start : start + CHUNK]).astype(np.intp) for start in range(0, len(flat), CHUNK))
+    chunks = (bins_of(flat[start : start + CHUNK]).astype(np.intp) for start in range(0, len(flat), CHUNK))
     return reduce(operator.iadd, (np.bincount(chunk, minlength=BINS) for chunk in chunks))
 
 
@@ -113,7 +108,7 @@ def _sampled_histogram(values: np.ndarray, peaks: np.ndarray) -> np.ndarray:
     rows = [values[:, first::stride, first::stride] for first in range(stride)]
     counts = _histogram(np.concatenate(rows, axis=None))
     counts *= stride
-    np.add.at(counts, _bins(peaks), 1)
+    np.add.at(counts, bins_of(peaks), 1)
     return counts
 
 

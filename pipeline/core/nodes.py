@@ -27,6 +27,11 @@ def optional_input(node: NodeProto, index: int) -> str:
     return node.input[index] if index < len(node.input) else ""
 
 
+def interpolates(node: NodeProto) -> bool:
+    """A Resize that makes new values, where the nearest mode only copies them."""
+    return node.op_type == "Resize" and attribute(node, "mode", "nearest") != "nearest"
+
+
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     for held in node.attribute:
         if (kind := held.type) == ONE_GRAPH:

@@ -72,7 +72,7 @@ class TensorStats:
     def lowered(self, amount: float) -> "TensorStats":
         """As if `amount` had been taken off each value."""
         centres, counts = self.values()
-        bins, index = np.unique((centres - amount).astype(np.float32).view(np.uint32) >> 16, return_inverse=True)
+        bins, index = np.unique(bins_of((centres - amount).astype(np.float32)), return_inverse=True)
         counts = np.bincount(index, counts, len(bins)).astype(np.int64)
         return TensorStats(bins.astype(np.uint16), counts, self.low - amount, self.high - amount)
 
@@ -83,6 +83,11 @@ class TensorStats:
         starts = np.flatnonzero(np.concatenate([np.ones(min(len(both), 1), bool), both[1:] != both[:-1]]))
         counts = np.add.reduceat(np.concatenate([self.counts, other.counts])[order], starts)
         return TensorStats(both[starts], counts, *widest(self.low, self.high, other.low, other.high))
+
+
+def bins_of(values: np.ndarray) -> np.ndarray:
+    """Of contiguous float32 values."""
+    return values.reshape(-1).view(np.uint32) >> 16
 
 
 def widest(*extremes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ import numpy as np
 from onnx import NodeProto
 
 from pipeline.core.model import Model
-from pipeline.core.nodes import STANDARD_DOMAINS, attribute
+from pipeline.core.nodes import STANDARD_DOMAINS, attribute, interpolates
 from pipeline.core.plan import Plan
 from pipeline.qdq.grid import Grid
 from pipeline.qdq.layer import Layer
@@ -52,21 +52,16 @@ class Routes:
             piece = node.input[0]
         return piece
 
-    def steps(self, layer: Layer) -> np.ndarray:
-        """The offset of the layer's data in steps of its scale, as [group, depth, 1] or as one number."""
-        quantizer = self.plan.quantizers[self.plan.nodes[layer.name].inputs[1 - layer.weight_port]]
-        pieces = self.pieces(layer.data)
-        steps = np.array([quantizer.offsets.get(self.source(piece), 0) for piece in pieces], np.float32)
-        if len(set(steps)) == 1:
-            return np.asarray(steps[0])
-        return by_depth(layer, np.repeat(steps, [self.channels(piece) for piece in pieces]))
-
     def data_grid(self, layer: Layer) -> Grid:
-        """The values that the layer's quantized data can take."""
-        grid = Grid.of(self.plan.quantizers[self.plan.nodes[layer.name].inputs[1 - layer.weight_port]])
-        if not (steps := self.steps(layer)).any():
+        """The values that the layer's quantized data can take. Offsets that differ give a zero for each depth."""
+        quantizer = self.plan.quantizers[self.plan.nodes[layer.name].inputs[1 - layer.weight_port]]
+        grid, pieces = Grid.of(quantizer), self.pieces(layer.data)
+        steps = np.array([quantizer.offsets.get(self.source(piece), 0) for piece in pieces], np.float32)
+        if not steps.any():
             return grid
-        return replace(grid, scheme=grid.scheme.model_copy(update={"symmetric": False}), zero=-steps)
+        widths = [self.channels(piece) for piece in pieces]
+        offset = np.asarray(steps[0]) if len(set(steps)) == 1 else by_depth(layer, np.repeat(steps, widths))
+        return replace(grid, scheme=grid.scheme.model_copy(update={"symmetric": False}), zero=-offset)
 
     def channels(self, tensor: str) -> int:
         """0 where the graph doesn't say."""
@@ -74,11 +69,10 @@ class Routes:
         return shape[1] if len(shape) > 1 and isinstance(shape[1], int) else 0
 
     def copies(self, node: NodeProto) -> bool:
-        interpolates = node.op_type == "Resize" and attribute(node, "mode", "nearest") != "nearest"
         has_indices = node.op_type == "MaxPool" and len(node.output) > 1
         fills = attribute(node, "coordinate_transformation_mode", "") == "tf_crop_and_resize"
         is_copy = node.op_type in COPYING_OPS and node.domain in STANDARD_DOMAINS
-        return is_copy and not (interpolates or has_indices or fills)
+        return is_copy and not (interpolates(node) or has_indices or fills)
 
     def joins_channels(self, node: NodeProto) -> bool:
         return node.op_type == "Concat" and attribute(node, "axis", 0) == 1 and all(map(self.channels, node.input))

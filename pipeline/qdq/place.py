@@ -7,7 +7,7 @@ from onnx import NodeProto
 
 from pipeline.core.cost import Specs
 from pipeline.core.errors import InputError
-from pipeline.core.nodes import attribute, reads
+from pipeline.core.nodes import interpolates, reads
 from pipeline.core.plan import WEIGHTED_OPS, NodePlan, Plan, Quantizer
 from pipeline.core.recipe import Recipe
 from pipeline.core.target import FP8, Target
@@ -226,8 +226,7 @@ class _Placer:
                     coded.add(tensor)
 
     def _keeps_scale(self, node: NodeProto) -> bool:
-        interpolates = node.op_type == "Resize" and attribute(node, "mode", "nearest") != "nearest"
-        return node.op_type in self.target.tied_ops and node.name not in self.barred and not interpolates
+        return node.op_type in self.target.tied_ops and node.name not in self.barred and not interpolates(node)
 
     def _assign_quantizers(self) -> None:
         """a ──┬── Q/DQ ── Conv               TensorRT moves a Q up through Concat and MaxPool. With two scales

@@ -98,7 +98,7 @@ class _Search:
         self.overhead = OVERHEAD * self.total / max(len(trial.units), 1)
 
     def meets(self, judgement: Judgement, aim: float | None = None) -> bool:
-        return judgement.retention >= (aim or self.recipe.min_retention) and judgement.sqnr >= self.recipe.min_sqnr
+        return judgement.meets(self.recipe, aim)
 
     def share(self, in_float: Iterable[str]) -> float:
         return self.quantized - sum(self.plan.nodes[name].macs for name in in_float) / self.total

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cache
 
 from pipeline.core.model import Model
 from pipeline.core.plan import Plan
@@ -19,14 +20,16 @@ CHANCE = 1.5  # two roundings of one model differ by less than this factor in er
 def widen_imprecise(model: Model, plan: Plan, fitted: Fitted, judge: Judge, recipe: Recipe) -> None:
     """If FP16 costs the budget, one stretch of nodes goes to FP32. Bisection finds its end, then its start."""
     names = [name for name, node in plan.nodes.items() if node.precision == "fp16" or node.quantized]
-    in_fp32 = judge.score(simulation(render_in_fp32(model, plan, fitted), recipe))
+
+    @cache
+    def error_in_fp32() -> float:
+        return judge.score(simulation(render_in_fp32(model, plan, fitted), recipe)).error
 
     def suffices(wide: Sequence[str]) -> bool:
         trial = with_own_nodes(plan)
         _widen(trial, wide)
         found = judge.score(simulation(render(model, trial, fitted), recipe))
-        meets = found.retention >= recipe.min_retention and found.sqnr >= recipe.min_sqnr
-        return meets or found.error <= CHANCE * in_fp32.error
+        return found.meets(recipe) or found.error <= CHANCE * error_in_fp32()
 
     if suffices(()):
         return

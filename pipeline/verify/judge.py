@@ -29,6 +29,10 @@ class Judgement:
     error: float  # smooth and about additive over sources of noise; 0 is identical
     sqnr: float = MAX_DB  # of the worst output or part, for --min-sqnr
 
+    def meets(self, recipe: Recipe, aim: float | None = None) -> bool:
+        """`aim` stands in for the recipe's least retention."""
+        return self.retention >= (aim or recipe.min_retention) and self.sqnr >= recipe.min_sqnr
+
 
 class Judge:
     """Runs the float model once. Picklable: a copy carries the float outputs and reads the feeds again."""
