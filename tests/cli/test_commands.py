@@ -28,6 +28,12 @@ def test_help_imports_nothing_heavy():
     assert not {"numpy", "onnx", "onnxruntime", "pipeline.stages"} & set(lines[-1].split())
 
 
+def test_our_own_start_up_needs_no_pydantic():
+    """Typer imports it to parse arguments, so `--help` cannot show this."""
+    code = "import sys, pipeline.cli; print(*sys.modules)"
+    assert "pydantic" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
 def test_run_without_val_holds_data_back_and_says_so(job, capsys):
     assert command("run model.onnx --calib calib --out out --backend simulate") == 0
     report = json.loads((job.folder / "out/report.json").read_text())
