@@ -4,7 +4,7 @@ BIN := .venv/bin
 # NVIDIA publishes TensorRT-RTX for x86-64 Linux and Windows. Elsewhere the build stage is simulated.
 RTX := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),[rtx])
 
-.PHONY: demo test lint pycuda torch
+.PHONY: demo test test-extras lint pycuda
 
 demo: .venv/product
 	$(BIN)/trt-pipeline demo
@@ -15,9 +15,10 @@ test: .venv/tools
 # Real pycuda for one test, which skips without it. On PyPI it needs the CUDA toolkit to compile.
 pycuda: .venv/pycuda/installed
 
-# For the tests of pipeline.eager, which skip without it.
-torch: .venv/tools
+# The tests that `make test` skips without torch and pycuda.
+test-extras: .venv/tools
 	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0
+	$(BIN)/pytest -n auto --maxprocesses 4 tests/eager tests/build/test_real_pycuda.py
 
 lint: .venv/tools
 	$(BIN)/ruff check .
