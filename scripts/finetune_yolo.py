@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pipeline.core.model_file import load_model
 
 import trt_pipeline
-from pipeline.core.model_file import load_model
 from pipeline.core.recipe_file import make_recipe
 from pipeline.data.sources import open_source
 from trt_pipeline import eager

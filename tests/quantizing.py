@@ -12,13 +12,20 @@ from pipeline.core.options import PlacementOptions
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.qdq.placement.place import place
-from pipeline.qdq.prepare.prepared import prepare
+from pipeline.qdq.prepare.rewrites import prepare
+from pipeline.stages.goals import goal_for
 
 
 def placed(net, **options):
     recipe = make_recipe(**options)
     prepared = prepare(net.model())
-    return place(prepared, specs_for(prepared.model, net.feed()), recipe.view(PlacementOptions))
+    return place(
+        prepared,
+        specs_for(prepared.model, net.feed()),
+        recipe.view(PlacementOptions),
+        goal_for(recipe),
+        recipe.precision,
+    )
 
 
 def outputs(model, feeds):

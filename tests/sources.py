@@ -8,7 +8,3 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
     for path in sorted((ROOT / "pipeline").rglob("*.py"))
 }
-
-
-def forwards(tree):
-    return (ast.get_docstring(tree) or "").startswith("Forwards to")

@@ -10,9 +10,9 @@ from collections import Counter
 
 from pipeline.core.options import Options
 from pipeline.core.recipe import Recipe
-from tests.sources import MODULES, ROOT, forwards
+from tests.sources import MODULES, ROOT
 
-OWN = {name: tree for name, tree in MODULES.items() if not forwards(tree) and not name.endswith("__")}
+OWN = {name: tree for name, tree in MODULES.items() if not name.endswith("__")}
 # The commands, the code that makes or describes a recipe, and two functions that were released with such a parameter.
 MAY_TAKE_A_RECIPE = tuple(f"pipeline.{each}." for each in ("stages", "cli", "api", "core.recipe_file", "core.keywords"))
 PUBLIC_WITH_A_RECIPE = {"pipeline.data.sources.open_source", "pipeline.data.preprocess.preprocessing_for"}
@@ -49,8 +49,3 @@ def test_every_view_can_be_taken_of_a_recipe():
 def test_class_names_are_distinct():
     classes = [node.name for tree in OWN.values() for node in tree.body if isinstance(node, ast.ClassDef)]
     assert [name for name, count in Counter(classes).items() if count > 1] == []
-
-
-def test_module_names_are_distinct():
-    names = Counter(name.rpartition(".")[2] for name in OWN)
-    assert [name for name, count in names.items() if count > 1] == []

@@ -48,14 +48,12 @@ def _describe_plan(plan: Plan) -> list[str]:
         "",
         f"Target {plan.target.name}: {plan.int8_share:.1%} of multiply-adds quantized, the rest in {plan.float_type}.",
     ]
+    lines.append(f"rewrites: {', '.join(plan.rewrites) or 'none'}")
     lines += [f"{found.technique}: {', '.join(found.nodes)}" for found in plan.rescalings]
     if shifted := [source for quantizer in plan.active_quantizers().values() for source in quantizer.offsets]:
         lines.append(f"offsets: {', '.join(shifted)}")
-    if (tried := plan.trade_off) and tried.planned:
-        lines.append(
-            f"Planned for {tried.gpu.title}, TensorRT {tried.trt_version}, batch {tried.batch}. "
-            "Estimated, against plain FP16:"
-        )
+    if (tried := plan.trade_off) and plan.goal.for_time:
+        lines.append(f"Planned for {plan.goal}. Estimated, against plain FP16:")
         lines += [
             f"  {each.label}: {tried.fp16_ms / each.estimated_ms:.2f} times{', chosen' * each.chosen}"
             for each in tried.plans

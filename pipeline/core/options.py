@@ -19,7 +19,6 @@ from pipeline.core.recipe import (
     Preprocess,
     Resize,
     TaskName,
-    TrtVersion,
 )
 from pipeline.core.target import load_target
 
@@ -95,16 +94,13 @@ class TaskHints(Options):
 
 @dataclass(frozen=True)
 class PlacementOptions(Options):
-    """Which nodes are quantized, and to which type."""
+    """Which nodes are quantized."""
 
     target: str
-    precision: Literal["int8", "fp8"]
-    float_type: Literal["fp32", "fp16"]
     fp32: tuple[str, ...]
     granularity: Granularity | None
     quantize_attention: bool
     overrides: tuple[Override, ...]
-    gpu: str | None
 
 
 @dataclass(frozen=True)
@@ -165,21 +161,10 @@ class ProfileOptions(Options):
 
 @dataclass(frozen=True)
 class SpeedOptions(Options):
-    """The GPU, runtime and shapes for which time is estimated."""
+    """What an estimate of time reads besides the goal."""
 
-    gpu: str | None
-    trt_version: TrtVersion | None
-    shapes: ProfileOptions
-    tf32: bool
-
-
-@dataclass(frozen=True)
-class SpeedGoal(SpeedOptions):
-    """The same as the passes see it: without --gpu, the plan is portable and depends on none of it."""
-
-    def portable(self) -> SpeedOptions:
-        """Returns the options by which a portable plan weighs time."""
-        return SpeedOptions(None, None, ProfileOptions((), (), (), 1, None), tf32=False)
+    shapes: ProfileOptions = ProfileOptions((), (), (), 1, None)
+    tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -226,10 +211,6 @@ def _identity(name: str, value: Any) -> Any:
         return None
     if name in USER_CODE or name == "tune":
         return uuid.uuid4().hex  # user code may read any file, and timings change: neither is ever reused
-    if isinstance(value, SpeedGoal) and value.gpu is None:
-        return None
-    if name == "gpu" and Path(value).is_file():
-        return hash_file(Path(value))
     if name == "target":
         return load_target(value).model_dump()
     if isinstance(value, Options | Override):

@@ -8,12 +8,13 @@ from pydantic import Field
 from pipeline.core.files import hash_values
 from pipeline.core.formats import Record
 from pipeline.core.graph.operators import WEIGHTED_OPS
-from pipeline.core.speed_records import TradeOff
+from pipeline.core.speed_records import Goal, TradeOff
 from pipeline.core.target import Scheme, Target
 from pipeline.core.wording import counted
 
 # "unchanged" is for nodes that compute no floats.
 Precision = Literal["int8", "fp8", "fp16", "fp32", "unchanged"]
+QuantizedType = Literal["int8", "fp8"]
 QUANTIZED = ("int8", "fp8")
 # Why a node has its precision. docs/quantization.md explains each.
 QuantizingRule = Literal["weighted", "forced", "skip", "other", "tied"]
@@ -91,7 +92,7 @@ class SearchStep(Record):
     retention_before: float
     retention_after: float
     int8_share: float
-    estimated_ms: float | None = None  # on the GPU of the plan's `trade_off`
+    estimated_ms: float | None = None  # on the goal's GPU
 
 
 class Search(Record):
@@ -134,13 +135,12 @@ class Plan(Record):
     """The precision of every node and the parameters of every quantizer, as stored in plan.json."""
 
     format: Literal["trt-pipeline-plan"] = "trt-pipeline-plan"
-    version: Literal[2] = 2
+    version: Literal[3] = 3
     model_digest: str
     target: Target
-    float_type: Literal["fp32", "fp16"] = "fp32"
+    goal: Goal = Field(default_factory=Goal)
+    rewrites: list[str] = Field(default_factory=list)  # from the float model to the one whose nodes are named here
     fallback_type: Literal["fp32", "fp16"] = "fp32"  # of the layers that the search leaves unquantized
-    decompose_rnn: bool = False
-    as_matmuls: bool = False  # Einsum and Attention were rewritten as MatMuls
     input_shapes: dict[str, list[list[int]]] = Field(default_factory=dict)  # min, opt and max from calibration
     arrays_digest: str | None = None  # of the fitted weights in the file beside the plan
     search: Search | None = None
@@ -153,18 +153,16 @@ class Plan(Record):
     runs: float = 1.0  # how often this graph ran for each run of the graph around it
 
     @property
-    def quantized_precision(self) -> Precision:
+    def quantized_precision(self) -> QuantizedType:
         return "fp8" if self.target.activations.dtype == "fp8" else "int8"
 
     @property
-    def opset_precision(self) -> Precision:
-        """The quantized type that decided the opset: FP8 wherever --gpu could have chosen it."""
-        return "fp8" if self.is_for_gpu else self.quantized_precision
+    def float_type(self) -> Literal["fp32", "fp16"]:
+        return self.goal.float_type
 
     @property
-    def is_for_gpu(self) -> bool:
-        """Whether the plan was made for the least time on one GPU."""
-        return self.trade_off is not None and self.trade_off.planned
+    def precisions(self) -> set[Precision]:
+        return {node.precision for node in self.flattened().nodes.values()}
 
     @property
     def movable_groups(self) -> list[str]:
@@ -198,10 +196,11 @@ class Plan(Record):
         return hash_values(nodes, quantizers, *(body.arithmetic_digest() for body in self.bodies.values()))
 
     def decisions_digest(self) -> str:
-        """Returns a hash of all but the record of how the plan was found, which a new budget alone changes."""
-        record: Any = {"search": True, "sensitivity": True, "bodies": True, "trade_off": {"plans"}}
+        """Returns a hash of what rendering reads. Plans for two GPUs that come out alike have the same."""
+        record: Any = dict.fromkeys(("goal", "search", "sensitivity", "bodies", "trade_off"), True)
+        record["nodes"] = {"__all__": {"reason"}}
         bodies = {key: body.decisions_digest() for key, body in self.bodies.items()}
-        return hash_values(self.model_dump_json(exclude=record), bodies)
+        return hash_values(self.model_dump_json(exclude=record), self.float_type, bodies)
 
     def flattened(self) -> "Plan":
         """Returns a view to read from, in which the bodies' nodes follow the graph's own, weighted by their runs."""

@@ -9,6 +9,7 @@ from pipeline.core.files import write_atomic
 from pipeline.core.formats import load_record
 from pipeline.core.plan import Plan, Rule
 from pipeline.core.runtime.progress import log
+from pipeline.core.speed_records import take_goal
 
 ONE_ENTRY_A_LINE = ("nodes", "quantizers", "sensitivity")
 
@@ -31,16 +32,38 @@ def save_plan(plan: Plan, path: Path) -> None:
 
 def load_plan(path: Path) -> Plan:
     """Reads and validates a plan.json."""
-    plan = load_record(path, Plan, "Use the plan.json that `quantize` wrote, or run it again.", _from_version_1)
+    plan = load_record(path, Plan, "Use the plan.json that `quantize` wrote, or run it again.", _migrate)
     for name, node in plan.nodes.items():
         if unknown := {*node.inputs.values(), *node.outputs.values()} - plan.quantizers.keys():
             raise InputError(f"{path}: node {name!r} uses quantizer {min(unknown)!r}, which the plan lacks. Add it.")
     return plan
 
 
+def _migrate(values: dict[str, Any]) -> None:
+    if str(values.get("version", 1)) == "1":
+        _from_version_1(values)
+    if "goal" not in values:
+        _from_version_2(values)
+
+
+def _from_version_2(values: dict[str, Any]) -> None:
+    """Version 2 has its goal in `trade_off`, and a fixed chain of rewrites."""
+    goal = take_goal(values.get("trade_off")) | {"float_type": values.pop("float_type", "fp32")}
+    is_fp8 = '"dtype": "fp8"' in json.dumps(values.get("target"))
+    opset = 19 if goal["float_type"] == "fp16" or goal.get("for_time") or is_fp8 else 13
+    rewrites = ["strip-qdq", "fp32", f"opset-{opset}", "fold-constants", "fold-into-layers"]
+    for key, rewrite in (("as_matmuls", "matmuls"), ("decompose_rnn", "unroll-rnn")):
+        if values.pop(key, False):
+            rewrites.append(rewrite)
+    values.update(version=3, goal=goal, rewrites=rewrites)
+    bodies = values.get("bodies")
+    for body in bodies.values() if isinstance(bodies, dict) else ():
+        if isinstance(body, dict):
+            _from_version_2(body)
+
+
 def _from_version_1(values: dict[str, Any]) -> None:
-    """Version 2 only adds keys and values. An unknown `rule` becomes "user", because version 1 allowed any text."""
-    values["version"] = 2
+    """An unknown `rule` becomes "user", because version 1 allowed any text."""
     nodes = values.get("nodes")
     if not isinstance(nodes, dict):
         return

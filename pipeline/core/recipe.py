@@ -167,14 +167,9 @@ class Recipe:
         return kind(**values)
 
     @property
-    def fixed_precision(self) -> Literal["int8", "fp8"] | None:
-        """The quantized type, unless --gpu is left to choose it."""
-        return self.precision if self.gpu is None or "precision" in self.given_options else None
-
-    @property
     def keeps_quantizing(self) -> bool:
         """Whether an estimate alone may not leave the whole model in float: the user chose a type, or will time it."""
-        return self.tune or self.fixed_precision is not None
+        return self.tune or self.gpu is None or "precision" in self.given_options
 
 
 # The sections and single options that `verify` takes.

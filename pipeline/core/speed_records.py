@@ -1,6 +1,6 @@
-"""Speed as plain data: a GPU's figures, an estimate, and the plans that were weighed against each other."""
+"""Speed as plain data: a GPU's figures, a plan's goal, an estimate, and the plans that were weighed."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -35,6 +35,27 @@ class GpuSheet(Record):
             "tf32": self.tf32_tflops or self.fp32_tflops,
         }
         return 1e12 * rates.get(arithmetic, self.fp32_tflops)
+
+
+class Goal(Record):
+    """What a plan is made for."""
+
+    gpu: GpuSheet | None = None  # None where the model is not for TensorRT on a GPU
+    for_time: bool = False  # otherwise accuracy comes first, and the GPU is an example
+    trt_version: TrtVersion = "10"
+    batch: int | None = None  # the planner puts the opt shape's in the place of None
+    float_type: Literal["fp32", "fp16"] = "fp32"  # of the non-quantized layers
+
+    def __str__(self) -> str:
+        return f"{self.gpu and self.gpu.title}, TensorRT {self.trt_version}, batch {self.batch}"
+
+
+def take_goal(trade_off: Any) -> dict[str, Any]:
+    """Removes the goal's keys from a stored version 2 `trade_off`, and returns them."""
+    if not isinstance(trade_off, dict):
+        return {}
+    goal = {key: trade_off.pop(key) for key in ("gpu", "trt_version", "batch") if key in trade_off}
+    return goal | {"for_time": trade_off.pop("planned", False)}
 
 
 class TimeEstimate(Record):
@@ -78,12 +99,8 @@ class TriedPlan(Record):
 
 
 class TradeOff(Record):
-    """Accuracy against time for the plans that were tried, on one GPU and runtime."""
+    """Accuracy against time for the plans that were tried for a goal."""
 
-    gpu: GpuSheet
-    trt_version: TrtVersion
-    batch: int
-    planned: bool  # as in TimeEstimate
     fp16_ms: float
     plans: list[TriedPlan] = Field(default_factory=list)
     measured_on: str = ""  # the GPU and builder, where --tune ran

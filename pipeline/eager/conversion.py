@@ -29,7 +29,7 @@ from pipeline.eager.sites import Operand, Site, tracker_of
 from pipeline.eager.traced import Traced, frozen_copy, layer_weights, trace
 from pipeline.qdq.grid import Grid
 from pipeline.qdq.placement.place import USER
-from pipeline.qdq.prepare.prepared import prepare_for_plan
+from pipeline.qdq.prepare.rewrites import rewritten
 from pipeline.quantization.passes.calibration import WIDEST_SHARED_RANGE
 
 SAME_WEIGHT = 1e-3  # a chosen share of a weight's amax; folding a BatchNorm rounds far less
@@ -152,7 +152,7 @@ def _counterparts(model: Model, plan: Plan, path: Path) -> dict[str, str]:
     layers = [layer for node in model.nodes if (layer := Layer.of(model, node))]
     others: list[Layer] = []
     if path.with_name(FLOAT_MODEL).is_file():
-        source = prepare_for_plan(load_model(path.with_name(FLOAT_MODEL)), plan)
+        source = rewritten(load_model(path.with_name(FLOAT_MODEL)), plan.rewrites).model
         others = [layer for node in source.nodes if (layer := Layer.of(source, node))]
     names = {}
     for layer in layers:

@@ -24,10 +24,12 @@ from pipeline.core.graph.qdq_reader import QdqReader
 from pipeline.core.options import PlacementOptions
 from pipeline.core.plan import Plan
 from pipeline.core.recipe_file import make_recipe
+from pipeline.core.speed_records import Goal
 from pipeline.eager.nested import Call, on_cpu_in_fp32
 from pipeline.eager.sites import Handler, Operand, Site, Tracker, tracker_of
 from pipeline.qdq.placement.place import place
-from pipeline.qdq.prepare.prepared import Prepared, prepare
+from pipeline.qdq.prepare.prepared import Prepared
+from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.qdq.read.trained import Trained
 
 OPSET = 17  # the newest that TensorRT 8.6 reads
@@ -44,7 +46,7 @@ class Traced:
     def placed(self, quantized: Collection[str] = ()) -> Plan:
         """Returns our placement for TensorRT, in which these layers are quantized whatever their size or position."""
         prepared = replace(self.prepared, forced_layers=frozenset(quantized))
-        return place(prepared, self.specs, make_recipe().view(PlacementOptions))
+        return place(prepared, self.specs, make_recipe().view(PlacementOptions), Goal())
 
 
 class _Number(torch.autograd.Function):

@@ -15,9 +15,9 @@ from onnx import NodeProto
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.layer import Layer, channel_count
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute
-from pipeline.core.graph.traversal import value_reads
+from pipeline.core.graph.nodes import attribute
 from pipeline.core.plan import Plan
+from pipeline.qdq.channels import follow
 from pipeline.qdq.offsets.routes import is_smooth
 from pipeline.qdq.placement.ties import Ties
 
@@ -72,10 +72,20 @@ class _ChannelTracker:
         self.channels: dict[str, list[str]] = {}
         self.channel_ties, self.tensor_ties = Ties(), Ties()
         self.sinks: list[Layer] = []
+        route = follow(model, self.sources, self._passage)
         for node in model.nodes:
-            self._visit(node)
+            if node.name in route.through:
+                self._pass_on(node)
+            elif (output := node.output[0]) in self.sources:
+                self.channels[output] = [f"{index}:{output}" for index in range(self._width(output))]
         for name in model.output_names:
             self._fix(name)
+        for node, tensor in sorted(route.ends, key=lambda end: model.position[end[0].name]):
+            layer = Layer.of(model, node) if node.op_type == "Conv" else None
+            if layer and [name for name in node.input if name in route.tensors] == [layer.data]:
+                self.sinks.append(layer)
+            else:
+                self._fix(tensor)
 
     def regions(self) -> list[ChannelRegion]:
         regions: dict[str, ChannelRegion] = defaultdict(ChannelRegion)
@@ -93,26 +103,24 @@ class _ChannelTracker:
             regions[self.tensor_ties.root(layer.data)].sinks.append(layer)
         return [region for region in regions.values() if region.factor_count and region.sinks]
 
-    def _visit(self, node: NodeProto) -> None:
-        tracked = [name for name in value_reads(node) if name in self.channels]
-        layer = Layer.of(self.model, node) if node.op_type == "Conv" else None
-        if layer and tracked == [layer.data]:
-            self.sinks.append(layer)
-        elif tracked and node.output[0] not in self.sources and (outputs := self._passed_on(node)):
-            self.channels.update(zip(node.output, outputs, strict=True))
-            self.tensor_ties.join([*tracked, *node.output])
-        else:
-            for name in tracked:
-                self._fix(name)
-        output = node.output[0]
-        if output in self.sources:
-            self.channels[output] = [f"{index}:{output}" for index in range(self._width(output))]
+    def _passage(self, node: NodeProto, _: str) -> list[str]:
+        return list(node.output) if node.output[0] not in self.sources and self._passed_on(node) else []
+
+    def _pass_on(self, node: NodeProto) -> None:
+        self.tensor_ties.join([*(name for name in node.input if name in self.channels), *node.output])
+        self.channels.update(zip(node.output, self._passed_on(node), strict=True))
+        if node.op_type == "Add":
+            for pair in zip(*map(self._channels_of, node.input), strict=True):
+                self.channel_ties.join(pair)
+
+    def _channels_of(self, tensor: str) -> list[str]:
+        return self.channels.get(tensor, [FIXED] * self._width(tensor))
 
     def _passed_on(self, node: NodeProto) -> list[list[str]]:
         """Returns the channels of each output, or nothing where a factor would change the node's result."""
         widths = [self._width(name) for name in node.output]
-        inputs = [self.channels.get(name, [FIXED] * self._width(name)) for name in node.input if name]
-        if not all(widths) or node.domain not in STANDARD_DOMAINS:
+        inputs = [self._channels_of(name) for name in node.input if name]
+        if not all(widths):
             return []
         if node.op_type == "Concat" and attribute(node, "axis") == 1 and all(inputs):
             return [[name for names in inputs for name in names]]
@@ -120,13 +128,10 @@ class _ChannelTracker:
             return [inputs[0][end - width : end] for width, end in zip(widths, accumulate(widths), strict=True)]
         if node.op_type == "Slice" and (kept := self._sliced_channels(node)):
             return [inputs[0][kept]]
-        fills = attribute(node, "coordinate_transformation_mode", "") == "tf_crop_and_resize"
-        if node.op_type in CHANNELWISE_OPS and widths == [len(inputs[0])] and not fills:
+        if node.op_type in CHANNELWISE_OPS and widths == [len(inputs[0])]:
             return inputs[:1]
         ranks = {len(self.model.specs[name].shape or ()) for name in node.input if name}
         if node.op_type == "Add" and widths * 2 == list(map(len, inputs)) and len(ranks) == 1:
-            for pair in zip(*inputs, strict=True):
-                self.channel_ties.join(pair)
             return inputs[:1]
         return []
 

@@ -52,14 +52,17 @@ class _Probe:
 
 def error_shares(state: QuantizationState) -> dict[str, float]:
     """Returns each movable group's share of the error, and records it in the plan for those probed singly."""
-    plan, groups = state.plan, state.plan.movable_groups
-    samples = min(state.probe_samples, MOST_SAMPLES, len(state.data))
+    plan, groups, evaluator = state.plan, state.plan.movable_groups, state.evaluator
+    samples = min(evaluator.probe_samples, MOST_SAMPLES, len(evaluator.data))
 
     def probe() -> _Probe:
-        judge, simulator = state.judge_on(state.data.spread(samples)), state.simulator_from(state.model, samples)
+        judge, simulator = (
+            evaluator.judge_on(evaluator.data.spread(samples)),
+            evaluator.simulator_from(state.model, samples),
+        )
         return _Probe(state.model, plan, state.fitted, judge, simulator)
 
-    trials = Trials(probe, state.trial_key("error shares", plan, state.fitted), state.memo, state.compute)
+    trials = Trials(probe, evaluator.trial_key("error shares", plan, state.fitted), evaluator.memo, evaluator.compute)
     affordable = min(PROBES_MACS / max(plan.macs * samples, 1), PROBES_NODES / len(plan.nodes))
     probes_left = int(np.clip(affordable, FEWEST_PROBES, MOST_PROBES))
     own_noise = _own_noise(plan)

@@ -18,7 +18,7 @@ from pipeline.core.target import load_target
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.placement.islands import protect_fp32_layers
 from pipeline.qdq.placement.place import USER
-from pipeline.qdq.prepare.prepared import prepare_for_plan
+from pipeline.qdq.prepare.rewrites import rewritten
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def replay(source: Model, path: Path, out: Path, options: ReplayOptions) -> tupl
     fitted = Fitted.load_for_plan(plan, [path.with_name(PLAN_ARRAYS), path.with_suffix(".npz"), out / PLAN_ARRAYS])
     if fitted.rescaled_tensors() != {name for rescaling in plan.rescalings for name in rescaling.tensors[:1]}:
         raise InputError(f"{path}: its weights were fitted to other `rescalings`. Restore them and `arrays_digest`.")
-    model = prepare_for_plan(source, plan)
+    model = rewritten(source, plan.rewrites).model
     searched = hoisted(model) if plan.bodies else model
     _settle(
         model, plan, path, {name for pattern in options.fp32 for name in matching_nodes(searched, pattern, "--fp32")}
@@ -64,7 +64,7 @@ def _settle(model: Model, plan: Plan, path: Path, pinned: set[str]) -> None:
     plan.move_to_fp32({name: USER for name, node in plan.nodes.items() if name in pinned and node.precision != "fp32"})
     for body in bodies_of(model):
         if inner := plan.bodies.get(body.key):
-            prepared = prepare_for_plan(as_model(model, body), inner)
+            prepared = rewritten(as_model(model, body), inner.rewrites).model
             _settle(prepared, inner, path, set(inner.flattened().nodes) if body.node.name in pinned else pinned)
             protect_fp32_layers(prepared, inner)
 

@@ -73,14 +73,11 @@ def describe_interface(
     model: Model, name: str, build: BuildResult | None, engine: str | None, plan: Plan | None
 ) -> Deployment:
     """Returns the part of a deployment that follows from the model, its plan and its build."""
-    made_for = plan.trade_off if plan and plan.is_for_gpu else None
     deployment = Deployment(
         name=name,
         model=MODEL,
         runtime=plan.target.runtime if plan else "tensorrt",
-        planned_for=f"{made_for.gpu.title}, TensorRT {made_for.trt_version}, batch {made_for.batch}"
-        if made_for
-        else None,
+        planned_for=str(plan.goal) if plan and plan.goal.for_time else None,
         inputs=list(map(Binding.of, model.inputs)),
         outputs=[Binding.of(spec if spec.shape is not None else model.specs[spec.name]) for spec in model.outputs],
     )

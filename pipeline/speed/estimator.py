@@ -14,8 +14,7 @@ from pipeline.core.graph.nodes import attribute
 from pipeline.core.graph.operators import RECURRENT_OPS
 from pipeline.core.options import ProfileOptions, SpeedOptions
 from pipeline.core.plan import Plan
-from pipeline.core.recipe import TrtVersion
-from pipeline.core.speed_records import GpuSheet, TimeEstimate, TradeOff
+from pipeline.core.speed_records import Goal, TimeEstimate
 from pipeline.speed.generations import GENERATIONS
 from pipeline.speed.gpu import load_gpu
 from pipeline.speed.kernels import KernelPlanner
@@ -23,7 +22,6 @@ from pipeline.speed.roofline import FITTED, Kernel
 
 EXAMPLE_GPU = "rtx3090"  # stands in without --gpu: it is common, and some of the fitted engines ran on one
 EXAMPLE_FP8_GPU = "rtx4090"
-DEFAULT_VERSION: TrtVersion = "10"
 SLOWEST_SHOWN = 8  # chosen for the report's table
 KIND_TITLES = {"pointwise": "pointwise and pooling", "reformat": "reformats"}
 
@@ -31,20 +29,14 @@ KIND_TITLES = {"pointwise": "pointwise and pooling", "reformat": "reformats"}
 class Estimator:
     """Sums the roofline over a plan's kernels. `specs` are for one sample's feed; the options may ask for others."""
 
-    def __init__(self, model: Model, specs: Specs, options: SpeedOptions, gpu: GpuSheet | None = None) -> None:
-        self.planned = options.gpu is not None
-        self.gpu = gpu or load_gpu(options.gpu or EXAMPLE_GPU)
-        self.trt_version = options.trt_version or DEFAULT_VERSION
-        self.generation = GENERATIONS[self.trt_version]
+    def __init__(self, model: Model, specs: Specs, goal: Goal, options: SpeedOptions) -> None:
+        self.gpu = goal.gpu or load_gpu(EXAMPLE_GPU)
+        self.generation = GENERATIONS[goal.trt_version]
         specs = _at_opt_shapes(model, specs, options.shapes)
         rows = _rows(model, specs)
-        self.batch = options.shapes.batch or rows
+        self.batch = goal.batch or rows
+        self.goal = goal.model_copy(update={"batch": self.batch})
         self._planner = KernelPlanner(model, specs, self.generation, self.batch / rows, options.tf32)
-
-    @property
-    def has_fp8(self) -> bool:
-        """Whether the GPU and the runtime both have FP8 kernels."""
-        return self.gpu.fp8_tflops is not None and self.generation.has_fp8
 
     def milliseconds(self, plan: Plan) -> float:
         """Returns the plan's estimated time for one batch."""
@@ -54,7 +46,7 @@ class Estimator:
     def fp16_milliseconds(self, plan: Plan) -> float:
         """Returns the estimated time of the plan's model with every layer in FP16."""
         plain = plan.copy_for_trial()
-        plain.float_type = "fp16"
+        plain.goal = plan.goal.model_copy(update={"float_type": "fp16"})
         for node in plain.nodes.values():
             if node.precision != "unchanged":
                 node.precision, node.rule, node.wide = "fp16", "float", False
@@ -73,19 +65,12 @@ class Estimator:
             gpu=self.gpu.title,
             runtime=self.generation.title,
             batch=self.batch,
-            planned=self.planned,
+            planned=self.goal.for_time,
             ms=self.milliseconds(plan),
             fp16_ms=self.fp16_milliseconds(plan),
             kernels=len(kernels),
             parts=_largest(parts, len(parts)),
             slowest=_largest(by_node, SLOWEST_SHOWN),
-        )
-
-    def trade_off(self, plan: Plan) -> TradeOff:
-        """Returns a record for the plans that will be tried."""
-        fp16_ms = self.fp16_milliseconds(plan)
-        return TradeOff(
-            gpu=self.gpu, trt_version=self.trt_version, batch=self.batch, planned=self.planned, fp16_ms=fp16_ms
         )
 
 

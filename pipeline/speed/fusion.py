@@ -4,8 +4,7 @@
 11 and RTX    [Conv] [SiLU] [Conv] [SiLU Add Concat] [Conv] [Add Relu]
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -14,10 +13,11 @@ from onnx import NodeProto
 
 from pipeline.core.graph.cost import Specs
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import NMS, QDQ_OPS, RECURRENT_OPS, WEIGHTED_OPS, is_plugin
+from pipeline.core.graph.operators import NMS, RECURRENT_OPS, WEIGHTED_OPS, is_plugin
 from pipeline.core.graph.tail import find_tail
-from pipeline.core.graph.traversal import input_dependent, upstream, value_reads
+from pipeline.core.graph.traversal import upstream, value_reads
 from pipeline.core.target import Target
+from pipeline.qdq.fusion import Dataflow
 from pipeline.speed.generations import Generation
 
 LAYER_OPS = (*WEIGHTED_OPS, *RECURRENT_OPS)
@@ -40,35 +40,16 @@ class FusedGroup:
     writes: list[str] = field(default_factory=list)  # the tensors that other groups or the caller read
 
 
-class FusedGraph:
-    """The groups of a model, in running order. Q and DQ nodes count as the tensors that they read."""
+class FusedGraph(Dataflow):
+    """The groups of a model, in running order."""
 
     def __init__(self, model: Model, specs: Specs, generation: Generation) -> None:
-        self.model, self.specs, self.generation = model, specs, generation
-        data = input_dependent(model, value_reads)
-        self.source: dict[str, str] = {}
-        self.nodes: list[NodeProto] = []
-        for node in model.nodes:
-            if node.op_type in (*QDQ_OPS, "Cast"):
-                self.source[node.output[0]] = self.tensor(node, 0)
-            elif not data.isdisjoint(node.output):
-                self.nodes.append(node)
-        self.data_ports = {
-            node.name: [port for port, name in enumerate(node.input) if name in data] for node in self.nodes
-        }
-        self.outputs = {self.source.get(name, name) for name in model.output_names}
-        self.readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
-        for node in self.nodes:
-            for port in self.data_ports[node.name]:
-                self.readers[self.tensor(node, port)].append((node, port))
+        super().__init__(model)
+        self.specs, self.generation = specs, generation
         self.group_of: dict[str, FusedGroup] = {}  # by node
         self.writer: dict[str, FusedGroup] = {}  # by tensor
         self.groups = self._form_groups()
         self._connect()
-
-    def tensor(self, node: NodeProto, port: int) -> str:
-        """Returns the tensor that a port reads, seen through Q, DQ and Cast."""
-        return self.source.get(node.input[port], node.input[port])
 
     def is_feature_map(self, tensor: str) -> bool:
         """Returns whether the tensor is stored in a format with padded channels."""
@@ -84,7 +65,7 @@ class FusedGraph:
                 continue
             kind = self._kind(node)
             if kind == "pointwise":
-                last = max((waits_for[self.tensor(node, port)] for port in self.data_ports[node.name]), default=0)
+                last = max((waits_for[name] for name in self.inputs(node)), default=0)
                 if last not in pointwise:
                     pointwise[last] = FusedGroup(kind, [])
                     groups.append(pointwise[last])
@@ -92,7 +73,7 @@ class FusedGraph:
             else:
                 group = FusedGroup(kind, [])
                 groups.append(group)
-                members, last = [node, *self._epilogue(node)] if kind == "layer" else [node], len(groups)
+                members, last = [node, *self._in_kernel(node)] if kind == "layer" else [node], len(groups)
             group.nodes += members
             for member in members:
                 self.group_of[member.name] = group
@@ -123,40 +104,27 @@ class FusedGraph:
     def _decode(self) -> frozenset[str]:
         return find_tail(self.model, self.specs).decode
 
-    def _epilogue(self, layer: NodeProto) -> list[NodeProto]:
-        """Returns the residual Add and the pointwise run of one input and one output that follow a layer."""
+    def _in_kernel(self, layer: NodeProto) -> list[NodeProto]:
+        """Returns the nodes that run in a layer's kernel: its epilogue, with a residual Add before the activation."""
         if "Conv" in layer.op_type and not self.generation.fuses_activations:
             return []
-        run: list[NodeProto] = []
-        inside, complete = {layer.output[0]}, 0
-        unread = Counter({layer.output[0]: self._reader_count(layer.output[0])})
-        while node := self._next_in_epilogue(unread, inside, run):
-            run.append(node)
-            unread.subtract(self.tensor(node, port) for port in self.data_ports[node.name])
-            unread[node.output[0]] = self._reader_count(node.output[0])
-            unread = +unread
-            inside.add(node.output[0])
-            if len(unread) == 1:
-                complete = len(run)
-        return run[:complete]
+        run = self._epilogue(layer)
+        end = (run or [layer])[-1].output[0]
+        if self.reader_count(end) != 1 or end in self.outputs or [node.op_type for node in run] not in ([], ["Add"]):
+            return run
+        add = self.readers[end][0][0]
+        is_ready = all(
+            name == end or name in self.writer or name not in self.model.producer for name in self.inputs(add)
+        )
+        return [*run, add, *self._epilogue(add)] if add.op_type == "Add" and is_ready else run
 
-    def _reader_count(self, tensor: str) -> int:
-        return len(self.readers[tensor]) + (tensor in self.outputs)
+    def _epilogue(self, first: NodeProto) -> list[NodeProto]:
+        def is_free(node: NodeProto) -> bool:
+            # No real layer list shows an offset's Sub inside a Conv's kernel.
+            is_offset = node.op_type == "Sub" and first.output[0] not in self.inputs(node)
+            return node.name not in self.group_of and not is_offset
 
-    def _next_in_epilogue(self, unread: Iterable[str], inside: set[str], run: list[NodeProto]) -> NodeProto | None:
-        for node, _ in (reader for tensor in unread for reader in self.readers[tensor]):
-            if node.op_type not in EPILOGUE_OPS or node.name in self.group_of or node.output[0] in inside:
-                continue
-            if node.op_type == "Sub" and run:  # an offset: no real layer list shows one inside a Conv's kernel
-                continue
-            is_local = all(self.tensor(node, port) in inside for port in self.data_ports[node.name])
-            # A residual is added before the activation, and must have been computed already.
-            is_residual = node.op_type == "Add" and all(each.op_type == "Add" for each in run) and len(run) < 2
-            others = [self.tensor(node, port) for port in self.data_ports[node.name]]
-            is_ready = all(name in inside or name in self.writer or name not in self.model.producer for name in others)
-            if is_local or (is_residual and is_ready):
-                return node
-        return None
+        return self.epilogue(first, EPILOGUE_OPS, is_free)
 
     def _connect(self) -> None:
         for group in self.groups:

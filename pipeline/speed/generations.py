@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline.core.recipe import TrtVersion
+from pipeline.core.speed_records import Goal
 
 STEM_CHANNELS = 4  # an image's 3 channels get a format of their own, with one channel of padding
 
@@ -33,3 +34,8 @@ GENERATIONS: dict[TrtVersion, Generation] = {
     "11": Generation("TensorRT 11", False, 32, False, has_fp8=True, int8_moves_are_reformats=True),
     "rtx": Generation("TensorRT-RTX", False, 16, True, has_fp8=True, int8_conv_writes_fp32=True),
 }
+
+
+def has_fp8(goal: Goal) -> bool:
+    """Whether the GPU and the runtime both have FP8 kernels."""
+    return bool(goal.gpu and goal.gpu.fp8_tflops) and GENERATIONS[goal.trt_version].has_fp8

@@ -84,8 +84,8 @@ def _build_stage(
     else:
         job = BuildJob(model, plan or read_plan(model), backend, recipe.view(BuilderOptions), path if plan else None)
         shapes = recipe.view(ProfileOptions)
-        if plan and plan.trade_off and plan.is_for_gpu and shapes.batch is None:
-            shapes = replace(shapes, batch=plan.trade_off.batch)
+        if plan and plan.goal.for_time and shapes.batch is None:
+            shapes = replace(shapes, batch=plan.goal.batch)
         seen = seen_shapes(model, plan, recipe.view(PreprocessOptions))
         profiles = profiles_for(model, shapes, seen)
         unbatched = profiles_for(model, replace(shapes, max_batch=1, batch=None), seen)

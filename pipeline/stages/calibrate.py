@@ -26,7 +26,7 @@ from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.core.stats import Stats, StatsFile, TensorStats, load_stats_file, save_stats_file
 from pipeline.data.sources import open_calibration
-from pipeline.qdq.prepare.prepared import prepare
+from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.release.versions import library_versions
 from pipeline.release.workspace import Workspace
 from pipeline.stages.pairing import check_source

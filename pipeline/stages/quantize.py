@@ -6,15 +6,7 @@ from pathlib import Path
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model, save_model
-from pipeline.core.options import (
-    BackendOptions,
-    Compute,
-    DataOptions,
-    EngineOptions,
-    SearchBudget,
-    SpeedOptions,
-    TaskHints,
-)
+from pipeline.core.options import BackendOptions, DataOptions, EngineOptions, SearchBudget, SpeedOptions
 from pipeline.core.output_folder import FLOAT_MODEL, MODEL, PLAN, PLAN_ARRAYS, STATS
 from pipeline.core.plan import Plan
 from pipeline.core.plan_file import load_plan, save_plan
@@ -30,15 +22,15 @@ from pipeline.qdq.write.render import render
 from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.overrides import idle_overrides
 from pipeline.quantization.passes.tuning import tuning_backend
+from pipeline.quantization.planner import Planner, PlannerOptions
 from pipeline.quantization.replay import ReplayOptions, replay
 from pipeline.quantization.result import Quantized, missed_budgets
-from pipeline.quantization.sequence import best_of_types, select_passes
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.sequence import select_passes
 from pipeline.release.storage import duplicate
 from pipeline.release.workspace import Workspace
-from pipeline.speed.gpu import load_gpu
 from pipeline.speed.outlook import estimates_for_plan
 from pipeline.stages.calibrate import StatsStore
+from pipeline.stages.goals import goal_for, goal_to_estimate, precisions_for
 from pipeline.stages.pairing import check_source
 
 
@@ -50,7 +42,9 @@ def quantize_command(model_path: Path, out: Path, recipe: Recipe) -> Quantized:
     calib = None if recipe.plan else open_calibration(recipe.calib, source, recipe.view(DataOptions))
     with Workspace(out, inputs=[model_path, recipe.plan, recipe.thresholds]) as ws:
         result = quantize_into(ws, source, recipe, calib)
-        estimates = estimates_for_plan(source, result.plan, recipe.view(SpeedOptions))
+        estimates = estimates_for_plan(
+            source, result.plan, goal_to_estimate(recipe, result.plan), recipe.view(SpeedOptions)
+        )
         result = replace(result, estimates=tuple(estimates), times=ws.times)
         ws.publish(result.passed)
     return result
@@ -62,8 +56,7 @@ def check_speed_options(recipe: Recipe) -> None:
         raise InputError("--tune chooses among plans, and --plan replays one as it stands. Drop one of the two.")
     if recipe.tune:
         tuning_backend(recipe.view(BackendOptions), recipe.view(EngineOptions), load_target(recipe.target))
-    if recipe.gpu:
-        load_gpu(recipe.gpu)
+    goal_for(recipe)
 
 
 def quantize_into(ws: Workspace, source: Model, recipe: Recipe, calib: Source | None) -> Quantized:
@@ -92,20 +85,22 @@ def _quantize(ws: Workspace, source: Model, recipe: Recipe, calib: Source | None
 
 
 def _from_data(ws: Workspace, source: Model, calib: Source, passes: list[Pass], recipe: Recipe) -> list[str]:
-    hints, compute = recipe.view(TaskHints), recipe.view(Compute)
-    store = StatsStore(ws, source, recipe)
+    store, options, goal = StatsStore(ws, source, recipe), recipe.view(PlannerOptions), goal_for(recipe)
+    precisions = precisions_for(recipe, goal)
+    if not goal.for_time:
+        options = replace(options, speed=SpeedOptions())
 
     def produce() -> list[str]:
-        state = best_of_types(lambda: QuantizationState(source, calib, passes, hints, compute, store.collect, ws.memo))
-        store.save(state.changed_stats)
+        state = Planner(source, calib, options, passes, store.collect, ws.memo).plan(goal, precisions)
+        store.save(state.observed.changed_stats)
         model, plan, fitted = state.model, state.plan, state.fitted
         del state  # its statistics and float outputs would add to the peak while the model is written
         release_memory()
         return _write(ws, source, model, plan, fitted)
 
-    views = [view.digest() for view in (*passes, hints, compute)]
-    gpu = recipe.gpu and load_gpu(recipe.gpu).model_dump()  # "auto" is another GPU on another machine
-    return ws.cached("quantize", [source.digest, calib.fingerprint(), store.origin, views, gpu], produce)
+    views = [view.digest() for view in (*passes, options)]
+    key = [source.digest, calib.fingerprint(), store.origin, views, goal.model_dump(), precisions]
+    return ws.cached("quantize", key, produce)
 
 
 def _write(ws: Workspace, source: Model, model: Model, plan: Plan, fitted: Fitted) -> list[str]:

@@ -39,7 +39,7 @@ from pipeline.release.dependencies import hash_dependencies, recorded_path
 from pipeline.release.deployment import BuiltEngine, Deployment, describe_interface, save_deployment
 from pipeline.release.manifest import write_manifest
 from pipeline.release.workspace import Workspace
-from pipeline.speed.gpu import load_gpu
+from pipeline.stages.goals import goal_to_estimate
 from pipeline.stages.pairing import check_folder, check_reference
 from pipeline.verify.candidate import Candidate, check_interface, open_candidate, require_gpu
 from pipeline.verify.engine.execution import why_cannot_execute
@@ -112,8 +112,7 @@ def check_gate(recipe: Recipe) -> None:
     _load_baseline(recipe)
     load_named(recipe.metric, "--metric")
     load_named(recipe.decoder, "--decoder")
-    if recipe.gpu:
-        load_gpu(recipe.gpu)
+    goal_to_estimate(recipe, None)
 
 
 def _invocation(recipe: Recipe, out: Path, float_path: Path, candidate_path: Path | None = None) -> Invocation:
@@ -144,10 +143,11 @@ def _judge(ws: Workspace, job: Verification, recipe: Recipe, call: Invocation, h
         accuracy = ws.cached("verify", [key, job.on_integer_kernels and platform.node()], job.simulate, Accuracy)
     calib = job.calib and [job.calib.fingerprint(), job.calib.sample_names(), job.calib.skipped]
     speed, plan = recipe.view(SpeedOptions), job.candidate.plan
-    timed = [speed.digest(), recipe.gpu and load_gpu(recipe.gpu).model_dump(), plan and plan.decisions_digest()]
+    goal = goal_to_estimate(recipe, plan)
+    timed = [speed.digest(), goal.model_dump(), plan and [plan.goal.model_dump(), plan.decisions_digest()]]
     built = job.candidate.build and [job.candidate.build.built, job.candidate.build.profiles]
     inputs = [key, calib, job.val.skipped, timed, built]
-    inspection = ws.cached("inspect", inputs, partial(job.inspect, speed), Inspection)
+    inspection = ws.cached("inspect", inputs, partial(job.inspect, goal, speed), Inspection)
 
     findings = gather_findings(job, accuracy, inspection, call.float_path, ws.hash, held_back, why_not_executed)
     report = apply_gate(findings, limits, inspection.checks, baseline)

@@ -63,13 +63,13 @@ def _data_facts(source: Source, held_back: bool = False) -> DataFacts:
 
 
 def _quantization(plan: Plan) -> Quantization:
-    used = {node.precision for node in plan.flattened().nodes.values()}
     return Quantization(
-        precision="+".join(name.upper() for name in QUANTIZED if name in used) or "candidate",
+        precision="+".join(name.upper() for name in QUANTIZED if name in plan.precisions) or "candidate",
         target=plan.target.name,
         share=plan.int8_share,
         fallback_layers=plan.fallback_layers,
         search=plan.search,
+        goal=plan.goal,
         trade_off=plan.trade_off,
     )
 
@@ -91,7 +91,7 @@ def _notes(job: Verification, accuracy: Accuracy, held_back: bool, why_not_execu
     if build and build.note:
         notes.append(build.note if build.built else f"No engine was built: {build.note}")
     plan = job.candidate.plan
-    made_for = plan.trade_off.trt_version if plan and plan.trade_off and plan.is_for_gpu else None
+    made_for = plan.goal.trt_version if plan and plan.goal.for_time else None
     if made_for not in (None, "rtx") and build and build.built and build.backend == "tensorrt-rtx":
         notes.append(
             f"The plan is for TensorRT {made_for}, and this engine is TensorRT-RTX's. "

@@ -23,7 +23,7 @@ from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.progress import log
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Source
-from pipeline.core.speed_records import TimeEstimate
+from pipeline.core.speed_records import Goal, TimeEstimate
 from pipeline.core.target import Target, load_target
 from pipeline.core.wording import counted
 from pipeline.data.recording import PrefetchingRunner
@@ -147,7 +147,7 @@ class Verification:
             evaluation=found["engine"], simulation=found.get("simulation"), engine_checks=checks, executed=True
         )
 
-    def inspect(self, speed: SpeedOptions) -> Inspection:
+    def inspect(self, goal: Goal, speed: SpeedOptions) -> Inspection:
         """Lints the candidate, checks the data and other shapes, measures each layer, and estimates the speed."""
         options = self.options
         release_memory()
@@ -160,7 +160,7 @@ class Verification:
         except InputError as error:
             result.notes.append(f"The layers inside the candidate could not be measured. {error}")
         result.checks += clipping_check(result.probe)
-        result.estimates = self._estimates(speed)
+        result.estimates = self._estimates(goal, speed)
         result.profiles = self._profiles(speed.shapes)
         if self.candidate.model and self.simulated:
             result.checks += plugin_check(self.float_model, self.candidate.model)
@@ -244,14 +244,14 @@ class Verification:
         }
         return profiles_for(self.float_model, options, seen) if seen.keys() == shapes.keys() else []
 
-    def _estimates(self, options: SpeedOptions) -> list[TimeEstimate]:
+    def _estimates(self, goal: Goal, options: SpeedOptions) -> list[TimeEstimate]:
         model, plan = self.candidate.model, self.candidate.plan
         if model is None or plan is None or self.target.runtime != "tensorrt":
             return []
-        if self.candidate.own and (estimates := estimates_for_plan(self.float_model, plan, options)):
+        if self.candidate.own and (estimates := estimates_for_plan(self.float_model, plan, goal, options)):
             return estimates
         specs = specs_for(model, self.val.batch(0).feed)
-        return estimates_for(model, specs, read_plan(model, specs), options)
+        return estimates_for(model, specs, read_plan(model, specs), goal, options)
 
     def _lint(self) -> list[Check]:
         """Lints the candidate. Another tool's file may be meant for another runtime, so it only gets a warning."""

@@ -81,7 +81,7 @@ def test_bad_input_exits_2_with_its_name_and_writes_nothing(job, capsys, line, d
 
 
 def test_a_fault_of_ours_is_never_mistaken_for_a_failed_gate(job, capsys, monkeypatch):
-    monkeypatch.setattr(quantize, "best_of_types", None)
+    monkeypatch.setattr(quantize, "Planner", None)
     assert command("quantize model.onnx --calib calib --out out") == 3
     assert "Please report it" in capsys.readouterr().err
 

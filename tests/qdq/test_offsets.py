@@ -13,7 +13,7 @@ from pipeline.data.sources import open_source
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.offsets.routes import OffsetRoutes
 from pipeline.qdq.offsets.subtract import subtract_offsets
-from pipeline.qdq.prepare.prepared import prepare
+from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.qdq.write.render import render
 from pipeline.verify.diagnose.diagnosis import _extra_nodes, _steps
 from pipeline.verify.diagnose.tracing import Tracer, probe

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pipeline.qdq.prepare.prepared import prepare
+from pipeline.qdq.prepare.rewrites import prepare
 from tests.graphs import MAP, Net
 from tests.quantizing import outputs
 

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.core.runtime.runner import OnnxRunner
-from pipeline.qdq.prepare.rnn import ACTIVATIONS, DEFAULT_ACTIVATIONS, MAX_STEPS, decompose
+from pipeline.qdq.prepare.prepared import Prepared
+from pipeline.qdq.prepare.rnn import ACTIVATIONS, DEFAULT_ACTIVATIONS, MAX_STEPS, unroll
 from tests.graphs import Net, small_cnn
 from tests.qdq.recurrent import GATES, recurrent
 
@@ -57,6 +58,10 @@ def assert_same_results(reference, candidate, feed):
         np.testing.assert_allclose(got, wanted, atol=1e-5, rtol=1e-5)
 
 
+def decompose(model):
+    return unroll(Prepared(model))
+
+
 @pytest.mark.parametrize("op", GATES)
 @settings(max_examples=40)
 @given(data=st.data(), batch_first=st.booleans())
@@ -79,12 +84,12 @@ def test_an_empty_sequence_gives_what_onnx_runtime_gives(op):
 
 def test_steps_share_their_weights_and_one_scale():
     result = decompose(recurrent("LSTM", steps=4, ports=("h", "c"), direction="bidirectional").model())
-    gemms = [result.model.node[name] for name in result.gemms]
+    gemms = [result.model.node[name] for name in result.forced_layers]
     assert (len(gemms), len({node.input[1] for node in gemms})) == (2 * 5, 4)
     assert [len(group) for group in result.shared_scales] == [4, 4]
     for group in result.shared_scales:
         assert len({node.input[1] for node in gemms if node.input[0] in group}) == 1
-    assert sorted([*result.gemms, *result.float_nodes]) == sorted(result.model.node)
+    assert sorted([*result.forced_layers, *result.kept_float]) == sorted(result.model.node)
 
 
 def test_stacked_layers_with_unused_outputs():
@@ -95,7 +100,7 @@ def test_stacked_layers_with_unused_outputs():
         x = net.op("Squeeze", net.op("GRU", x, *matrices, hidden_size=4), net.ints([1]))
     model = net.output(x).model()
     result = decompose(model)
-    assert not result.not_unrolled
+    assert "GRU" not in {node.op_type for node in result.model.nodes}
     assert_same_results(model, result.model, feed_for(model, 3))
 
 
@@ -111,13 +116,13 @@ def test_what_cannot_be_unrolled_stays_with_its_reason(options, reason):
     model = recurrent("RNN", **options).model()
     result = decompose(model)
     assert result.model is model
-    assert reason in result.not_unrolled["rnn0"]
+    assert reason in result.kept_float["rnn0"][1]
 
 
 def test_weights_that_arrive_at_run_time_stay():
     net = Net()
     net.output(net.op("RNN", net.input(shape=(2, 1, 4)), *(net.input(name, (1, 4, 4)) for name in "WR"), hidden_size=4))
-    assert decompose(net.model()).not_unrolled == {"rnn0": "its weights are not constants"}
+    assert decompose(net.model()).kept_float == {"rnn0": ("recurrent", "its weights are not constants")}
 
 
 def test_a_model_without_recurrence_comes_back_itself():

@@ -10,7 +10,7 @@ from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.target import Scheme
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.grid import weight_grid
-from pipeline.qdq.prepare.prepared import prepare
+from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.qdq.write.rescale import rescaled
 from pipeline.quantization.passes.equalization import choose_rescalings
 from pipeline.quantization.passes.weights.gptq import round_compensating

@@ -9,7 +9,7 @@ from pipeline.core.graph.bodies import nested_nodes
 from pipeline.core.graph.cost import multiply_adds
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.runtime.runner import OnnxRunner
-from pipeline.qdq.prepare.prepared import prepare
+from pipeline.qdq.prepare.rewrites import REWRITES, prepare
 from tests.graphs import MAP, Net, value
 
 SIZES = {"a": 2, "b": 3, "c": 4, "d": 5, "e": 6, ".": 2}
@@ -90,11 +90,10 @@ def test_a_plan_that_left_einsum_as_it_is_still_replays(tmp_path, monkeypatch):
     net.output(net.op("Einsum", net.linear(net.input(shape=(4, 32))), net.const(np.eye(32)), equation="ab,bc->ac"))
     model, feeds = net.save(tmp_path / "m.onnx"), net.save_feeds(tmp_path / "feeds")
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.qdq.prepare.prepared._with_matmuls", lambda model: model)
+        patch.delitem(REWRITES, "matmuls")
         old = quantize(model, calib=feeds, effort="fast", out=tmp_path / "old")
     assert old.plan.int8_share == 0.5
     plan = tmp_path / "old/plan.json"
-    plan.write_text(plan.read_text().replace('"as_matmuls": true,', ""))
     assert quantize(model, plan=plan, out=tmp_path / "new").model.read_bytes() == old.model.read_bytes()
 
 

@@ -1,14 +1,20 @@
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 from pipeline.core.errors import InputError
+from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model_file import load_model
 from pipeline.qdq.fitted import Fitted
-from pipeline.qdq.prepare.prepared import opset_for, prepare
+from pipeline.qdq.prepare.prepared import of_model
+from pipeline.qdq.prepare.rewrites import REWRITES, prepare
 from pipeline.qdq.write.render import render
 from pipeline.quantization import sequence
 from pipeline.quantization.base import Pass
+from pipeline.quantization.passes.budget import BudgetCheck
+from pipeline.quantization.passes.fallback import FallbackSearch
+from pipeline.quantization.passes.offsets import Offsets
 from pipeline.quantization.passes.scales import Scales
 from tests.graphs import small_cnn
 from tests.quantizing import Job
@@ -27,7 +33,7 @@ class WidenInput(Pass):
         return ["conv0_out"]
 
     def run(self, state):
-        state.plan.quantizers["activation:x"].scale = self.max_batch * state.stats["conv0_out"].amax / 2**14
+        state.plan.quantizers["activation:x"].scale = self.max_batch * state.observed.stats["conv0_out"].amax / 2**14
 
 
 @pytest.fixture
@@ -57,10 +63,33 @@ def test_an_unknown_pass_is_refused_with_the_known_ones(job):
         job.quantize(without="widn")
 
 
+@pytest.mark.parametrize(("earlier", "later"), [(Offsets, Scales), (BudgetCheck, FallbackSearch)])
+def test_a_wrong_order_is_refused(job, earlier, later):
+    sequence.PASSES.remove(earlier)
+    sequence.PASSES.insert(sequence.PASSES.index(later) + 1, earlier)
+    with pytest.raises(ValueError, match=f"{later.__name__} needs the .* that {earlier.__name__} gives"):
+        job.quantize()
+
+
+def test_a_new_rewrite_is_recorded_and_leaves_stored_plans_alone(job, monkeypatch):
+    def halve_and_double(model):
+        editor = Editor(model)
+        half = editor.add("Mul", "halve", ["x", editor.constant("half", np.float32(0.5))])
+        editor.set_input("conv0", 0, editor.add("Add", "double", [half, half]))
+        return editor.finish()
+
+    stored = job.quantize("stored", effort="fast")
+    monkeypatch.setitem(REWRITES, "detour", (of_model(halve_and_double), lambda wanted: True))
+    new = job.quantize("new", effort="fast")
+    assert new.plan.rewrites == [*stored.plan.rewrites, "detour"] and "halve" in new.plan.nodes
+    for result in (stored, new):
+        assert job.quantize("again", plan=result.folder / "plan.json").model.read_bytes() == result.model.read_bytes()
+
+
 def test_rendering_leaves_the_plan_as_it_is(tmp_path):
     job = Job(small_cnn(), tmp_path)
     plan = job.quantize(effort="fast", float="fp16").plan
     plan.move_to_fp32({"conv2": ("user", "")})
     before = plan.model_dump_json()
-    render(prepare(job.net.model(), opset=opset_for("fp16", "int8")).model, plan, Fitted())
+    render(prepare(job.net.model(), opset=19).model, plan, Fitted())
     assert plan.model_dump_json() == before

@@ -148,7 +148,7 @@ def test_integer_arithmetic_gives_what_the_graph_does(net, is_plain, signed, mon
 def test_trials_on_integers_judge_as_those_in_float(tmp_path, monkeypatch, float_type):
     job = Job(small_cnn(), tmp_path)
     in_float = job.quantize(float=float_type, **LOOSE).plan.search.reached
-    monkeypatch.setattr("pipeline.quantization.state.INTEGER_MACS", 0)
+    monkeypatch.setattr("pipeline.quantization.evaluator.INTEGER_MACS", 0)
     on_integers = job.quantize("integers", float=float_type, **LOOSE).plan.search.reached
     assert 1 - on_integers == pytest.approx(1 - in_float, rel=0.05)
 

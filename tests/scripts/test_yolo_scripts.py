@@ -11,8 +11,6 @@ from pipeline.demo.scenes import draw_scene
 from pipeline.tasks.detection.boxes import iou
 from scripts import yolo_engine, yolo_infer
 from tests.graphs import Net
-from tests.scripts.released import yolo_engine as released_engine
-from tests.scripts.released import yolo_infer as released_infer
 from tests.standins.models import engines_in
 
 pytest_plugins = ["tests.standins.machine"]
@@ -32,35 +30,32 @@ def demo(tmp_path_factory):
     return write_demo(tmp_path_factory.mktemp("demo"), calib=8, val=6)
 
 
-def infer(release, *arguments, save, script=yolo_infer):
-    status = script.main([str(release), *map(str, arguments), "--save", str(save)])
+def infer(release, *arguments, save):
+    status = yolo_infer.main([str(release), *map(str, arguments), "--save", str(save)])
     return status, json.loads((save / "detections.json").read_text()) if status == 0 else None
 
 
-# Users were told to copy the scripts, so the released copies must keep running.
-@pytest.mark.parametrize(("builder", "script"), [(yolo_engine, yolo_infer), (released_engine, released_infer)])
-def test_from_onnx_to_an_engine_and_on_to_boxes(classic, demo, tmp_path, monkeypatch, builder, script):
+def test_from_onnx_to_an_engine_and_on_to_boxes(classic, demo, tmp_path, monkeypatch):
     classic()
     monkeypatch.setattr("pipeline.stages.verify._stage_page", lambda *_: None)
     (tmp_path / "recipe.toml").write_text(
         'effort = "fast"\nmin_retention = 0.8\nmax_precision_drop = 30\nmax_recall_drop = 30\n'
     )
     arguments = [demo[0], "--data", demo[1], "--out", tmp_path / "out", "--config", tmp_path / "recipe.toml"]
-    assert builder.main(list(map(str, arguments))) == 0
+    assert yolo_engine.main(list(map(str, arguments))) == 0
     assert engines_in(tmp_path / "out") == ["model.engine"]
     _, document = infer(
-        tmp_path / "out", demo[0].parent / "images" / "val", "--runner", "pycuda", save=tmp_path / "seen", script=script
+        tmp_path / "out", demo[0].parent / "images" / "val", "--runner", "pycuda", save=tmp_path / "seen"
     )
     assert "through pycuda" in document["runner"] and len(document["results"]) == 6
     assert all(result["detections"] for result in document["results"])
 
 
-@pytest.mark.parametrize("script", [yolo_infer, released_infer])
-def test_boxes_are_in_the_pixels_of_the_original_image(no_gpu, demo, tmp_path, script):
+def test_boxes_are_in_the_pixels_of_the_original_image(no_gpu, demo, tmp_path):
     scene = draw_scene("val", 0)
     bgr = cv2.resize(scene.image[..., ::-1], None, fx=3, fy=3)
     cv2.imwrite(str(tmp_path / "large.png"), bgr)
-    _, document = infer(demo[0], tmp_path / "large.png", save=tmp_path / "seen", script=script)
+    _, document = infer(demo[0], tmp_path / "large.png", save=tmp_path / "seen")
     best = document["results"][0]["detections"][0]
     overlaps = iou(np.array([best["xyxy"]]), 3 * scene.boxes)
     assert overlaps.max() > 0.8 and best["class"] == scene.classes[overlaps.argmax()]

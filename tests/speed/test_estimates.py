@@ -8,10 +8,11 @@ from pipeline.core.errors import InputError, MachineError
 from pipeline.core.graph.cost import specs_for
 from pipeline.core.options import SpeedOptions
 from pipeline.core.recipe_file import make_recipe
-from pipeline.qdq.prepare.prepared import prepare
+from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.quantization.passes import tuning
 from pipeline.speed.estimator import Estimator
 from pipeline.speed.gpu import BUILT_IN_GPUS, load_gpu
+from pipeline.stages.goals import goal_to_estimate
 from pipeline.verify.engine.latency import measure_latency
 from tests.graphs import Net
 from tests.quantizing import Job, placed
@@ -30,7 +31,8 @@ def chain(channels=128, depth=3, k=3):
 
 def estimator(net, **options):
     model = prepare(net.model()).model
-    return Estimator(model, specs_for(model, net.feed()), make_recipe(**options).view(SpeedOptions))
+    recipe = make_recipe(**options)
+    return Estimator(model, specs_for(model, net.feed()), goal_to_estimate(recipe, None), recipe.view(SpeedOptions))
 
 
 @pytest.mark.parametrize(("version", "kernels"), [("8.6", 5), ("10", 5), ("11", 7), ("rtx", 7)])
@@ -135,7 +137,7 @@ def test_an_estimate_is_no_evidence_and_no_speedup(tmp_path):
 def test_without_gpu_the_plan_is_portable_and_the_report_names_better_flags(tmp_path):
     job = Job(chain(64), tmp_path)
     report = pipeline.run(job.model, calib=job.calib, out=tmp_path / "out", batch=4096, backend="simulate")
-    assert json.loads((tmp_path / "out/plan.json").read_text())["float_type"] == "fp32"
+    assert json.loads((tmp_path / "out/plan.json").read_text())["goal"]["float_type"] == "fp32"
     assert [(each.runtime, each.planned) for each in report.estimates] == [
         ("TensorRT 10", False),
         ("TensorRT 11", False),

@@ -80,7 +80,8 @@ def test_hand_edits_take_effect(job):
         (lambda plan: plan["nodes"].pop("conv0"), "disagree on node 'conv0'"),
         (lambda plan: plan.update(model_digest="0"), "another model"),
         (lambda plan: plan.update(arrays_digest="0"), "plan.npz"),
-        (lambda plan: plan.update(version=3), "Upgrade"),
+        (lambda plan: plan.update(version=4), "Upgrade"),
+        (lambda plan: plan.update(rewrites=["fold-all"]), "unknown rewrite 'fold-all'"),
     ],
 )
 def test_a_bad_edit_is_explained_and_writes_nothing(job, change, words):
@@ -101,7 +102,7 @@ def test_version_1_files_still_replay(tmp_path):
 def test_version_2_files_still_replay(tmp_path):
     stored = STORED.with_name("quantized-2")
     plan = pipeline.quantize(stored / "model.float.onnx", plan=stored / "plan.json", out=tmp_path).plan
-    assert plan.is_for_gpu and plan.trade_off.plans and plan.search.uncertainty
+    assert plan.goal.trt_version == "11" and plan.trade_off.plans and plan.search.uncertainty
     assert [each.technique for each in plan.rescalings] == ["ranges"]
     assert any(quantizer.padded_readers for quantizer in plan.quantizers.values())
     feed = {"x": np.random.default_rng(0).standard_normal((1, 16, 8, 8), np.float32)}
@@ -175,8 +176,10 @@ def test_nan_inside_the_float_model_is_bad_input(tmp_path):
 def test_preprocess_is_part_of_the_cache_key_for_array_data(tmp_path, monkeypatch):
     """With arrays it changes no input, but it says that the model is a detector."""
     job, runs = Job(small_cnn(), tmp_path, count=4), []
-    best_of_types = quantize_stage.best_of_types
-    monkeypatch.setattr(quantize_stage, "best_of_types", lambda new: runs.append(new().hints) or best_of_types(new))
+    plan = quantize_stage.Planner.plan
+    monkeypatch.setattr(
+        quantize_stage.Planner, "plan", lambda self, *goal: runs.append(self.options.hints) or plan(self, *goal)
+    )
     for preprocess in (None, None, "yolo"):
         job.quantize(effort="fast", preprocess=preprocess)
     assert [hints.preprocess for hints in runs] == [None, "yolo"]

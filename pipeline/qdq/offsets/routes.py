@@ -23,6 +23,7 @@ from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute
 from pipeline.core.graph.operators import interpolates
 from pipeline.core.plan import Plan
 from pipeline.core.target import Target
+from pipeline.qdq.channels import follow
 from pipeline.qdq.grid import Grid
 
 SMOOTH_OPS = ("Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Mish", "Gelu", "Erf", "Elu", "Selu")
@@ -44,7 +45,7 @@ class OffsetRoutes:
         inputs = [spec.name for spec in self.model.inputs if spec.is_float]
         relus = [node.output[0] for node in self.model.nodes if behind_relu and node.op_type == "Relu"]
         for source in dict.fromkeys((*inputs, *self._pointwise_outputs, *relus)):
-            ports = self._absorbing_ports(source, False)
+            ports = self._absorbing_ports(source)
             quantizers = {port and self.plan.nodes[port[0].name].inputs[port[1]] for port in ports}
             if len(quantizers) == 1 and (name := quantizers.pop()):
                 found[name].append(source)
@@ -52,7 +53,7 @@ class OffsetRoutes:
 
     def padded_readers(self, source: str) -> list[str]:
         """Returns the padded Convs that would absorb the source's offset."""
-        return [port[0].name for port in self._absorbing_ports(source, False) if port and is_padded(port[0])]
+        return [port[0].name for port in self._absorbing_ports(source) if port and is_padded(port[0])]
 
     def concat_inputs(self, tensor: str) -> list[str]:
         """Returns the tensors that Concats join into this one. Each has a single offset for all its channels."""
@@ -119,18 +120,24 @@ class OffsetRoutes:
         layer = Layer.of(self.model, conv)
         return layer if layer and layer.bias_port and conv.output[0] in skip_add.input else None
 
-    def _absorbing_ports(self, tensor: str, joined: bool) -> Iterator[tuple[NodeProto, int] | None]:
-        """Yields each consumer and port that would absorb the offset, and None for each that would not."""
-        if tensor in self.model.output_names:
+    def _absorbing_ports(self, source: str) -> Iterator[tuple[NodeProto, int] | None]:
+        """Yields each node and port that would absorb the offset, and None for each that would not."""
+
+        def is_joined(tensor: str) -> bool:
+            return tensor != source and self.model.producer[tensor].op_type == "Concat"
+
+        def passage(node: NodeProto, tensor: str) -> list[str]:
+            copies = self.copies(node) and node.input[0] == tensor and not is_joined(tensor)
+            return list(node.output) if copies or self.joins_channels(node) else []
+
+        route = follow(self.model, [source], passage)
+        if route.leaves_model:
             yield None
-        for node in self.model.consumers(tensor):
-            port = self.absorbing_port(node, joined)
+        for node, tensor in route.ends:
+            port = self.absorbing_port(node, is_joined(tensor))
             if port is not None and node.input[port] == tensor and list(node.input).count(tensor) == 1:
                 yield node, port
-            elif self.joins_channels(node) or (self.copies(node) and node.input[0] == tensor and not joined):
-                for output in node.output:
-                    yield from self._absorbing_ports(output, node.op_type == "Concat")
-            elif node.op_type != "Shape" and not self._is_float_layer(node):
+            elif not self._is_float_layer(node):
                 yield None
 
     def _is_float_layer(self, node: NodeProto) -> bool:

@@ -81,7 +81,7 @@ class Eligibility:
             return "unsupported", "its weight is not a constant matrix or kernel"
         if layer is not None and not self.is_activation(layer.data):
             return "shape", "its input is not float32 data"
-        if layer is not None and self.options.precision == "fp8" and layer.kernel_volume > MAX_FP8_KERNEL_VOLUME:
+        if layer is not None and self.target.weights.dtype == "fp8" and layer.kernel_volume > MAX_FP8_KERNEL_VOLUME:
             return "unsupported", f"FP8 kernels stop at {MAX_FP8_KERNEL_VOLUME} kernel elements"
         return None
 

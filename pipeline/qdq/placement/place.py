@@ -12,9 +12,11 @@ from pipeline.core.graph.nodes import reads
 from pipeline.core.graph.operators import WEIGHTED_OPS, interpolates
 from pipeline.core.graph.patterns import matching, matching_nodes
 from pipeline.core.options import PlacementOptions
-from pipeline.core.plan import NodePlan, Plan, Quantizer, Reason, Rule
+from pipeline.core.plan import NodePlan, Plan, QuantizedType, Quantizer, Reason, Rule
 from pipeline.core.recipe import Override
+from pipeline.core.speed_records import Goal
 from pipeline.core.target import FP8, load_target
+from pipeline.qdq.fusion import Dataflow
 from pipeline.qdq.placement.eligibility import Eligibility
 from pipeline.qdq.placement.ties import Ties
 from pipeline.qdq.prepare.prepared import Prepared
@@ -27,25 +29,28 @@ FLOAT_REASONS = {
 USER: Reason = ("user", "kept in FP32 on request")
 
 
-def place(prepared: Prepared, specs: Specs, options: PlacementOptions) -> Plan:
+def place(
+    prepared: Prepared, specs: Specs, options: PlacementOptions, goal: Goal, precision: QuantizedType = "int8"
+) -> Plan:
     """Returns a plan with a precision for every node, and quantizers that have no scales yet."""
     target = load_target(options.target)
-    if options.precision == "fp8":
+    if precision == "fp8":
         if target.runtime != "tensorrt":
             raise InputError(f"--precision fp8 is for the tensorrt target, not {target.name}. Drop one of the two.")
         target = target.model_copy(update={"activations": FP8, "weights": FP8})
-    return _Placer(Eligibility(prepared.model, specs, target, options), prepared).run()
+    return _Placer(Eligibility(prepared.model, specs, target, options), prepared, goal).run()
 
 
 class _Placer:
     """Builds the plan: layers first, then skip edges, the target's other operators and the user's choices."""
 
-    def __init__(self, rules: Eligibility, prepared: Prepared) -> None:
+    def __init__(self, rules: Eligibility, prepared: Prepared, goal: Goal) -> None:
         self.prepared = prepared
         self.rules, self.model, self.target, self.options = rules, rules.model, rules.target, rules.options
-        self.plan = Plan(model_digest="", target=self.target, float_type=self.options.float_type, nodes={})
-        if self.options.gpu:
-            self.plan.fallback_type = self.options.float_type
+        self.plan = Plan(model_digest="", target=self.target, goal=goal, rewrites=list(prepared.rewrites), nodes={})
+        if goal.for_time:
+            self.plan.fallback_type = goal.float_type
+        self.flow = Dataflow(self.model)
         self.unquantizable = {node.name: why for node in self.model.nodes if (why := rules.why_unquantizable(node))}
         self.unquantizable.update(prepared.kept_float)
         self.group_end: dict[str, str] = {}  # a group's last tensor -> the group
@@ -73,7 +78,7 @@ class _Placer:
         self.plan.move_to_float(excluded)
         for entry in self.plan.nodes.values():
             if entry.rule == "attention":  # TensorRT fuses it with its Softmax, in that one's type
-                entry.precision = self.options.float_type
+                entry.precision = self.plan.float_type
         self.plan.move_to_fp32(pinned)
         if self.target.quantize_outputs:
             self._quantize_outputs()
@@ -89,7 +94,7 @@ class _Placer:
         if not any(spec.is_float or spec.dtype is None for spec in outputs):
             entry.precision = "unchanged"
         elif rule in ("float", "unsupported"):
-            entry.precision = self.options.float_type
+            entry.precision = self.plan.float_type
         elif rule == "tail":
             entry.precision = self.plan.fallback_type
         return entry
@@ -120,7 +125,7 @@ class _Placer:
         self, node: NodeProto, rule: Rule, reason: str, ports: Iterable[int] = (), group: str = ""
     ) -> None:
         entry = self.plan.nodes[node.name]
-        entry.precision, entry.rule, entry.reason = self.options.precision, rule, reason
+        entry.precision, entry.rule, entry.reason = self.plan.quantized_precision, rule, reason
         entry.group = group or node.name
         for port in ports or self._data_ports(node):
             if self.rules.is_activation(node.input[port]):
@@ -132,38 +137,11 @@ class _Placer:
 
     def _fuse_consumers(self, node: NodeProto, group: str) -> str:
         """Adds to the group the pointwise nodes that depend on this node alone, and returns their last tensor."""
-        end = node.output[0]
-        inside, frontier, taken = {end}, [end], []
-        fused: list[NodeProto] = []
-        while frontier and frontier[0] not in self.model.output_names:
-            candidates = [
-                reader for name in frontier for reader in self.model.consumers(name) if reader.name not in taken
-            ]
-            ready = next((reader for reader in candidates if self._fuses(reader, inside)), None)
-            if ready is None:
-                break
-            taken.append(ready.name)
-            inside.add(ready.output[0])
-            frontier = [
-                name
-                for name in (*frontier, ready.output[0])
-                if name in self.model.output_names
-                or any(reader.name not in taken for reader in self.model.consumers(name))
-            ]
-            if len(frontier) == 1:  # nothing outside reads a tensor in the middle
-                fused, end = [self.model.node[name] for name in taken], frontier[0]
+        fused = self.flow.epilogue(node, self.target.fused_ops, self._is_unassigned)
         for member in fused:
             entry = self.plan.nodes[member.name]
             entry.rule, entry.reason, entry.group = "fused", f"fused behind {group}, with no Q/DQ between", group
-        return end
-
-    def _fuses(self, node: NodeProto, inside: set[str]) -> bool:
-        local = all(name in inside or name in self.model.weights for name in reads(node))
-        is_bias = (
-            node.op_type == "Add"
-            and self.plan.nodes[self.model.producer[min(inside & set(node.input))].name].op == "MatMul"
-        )
-        return local and self._is_unassigned(node) and (node.op_type in self.target.fused_ops or is_bias)
+        return (fused or [node])[-1].output[0]
 
     def _depths(self) -> dict[str, int]:
         """Returns the largest number of weighted layers on any path to each tensor."""
@@ -247,14 +225,14 @@ class _Placer:
             if self._keeps_scale(node) and self._is_unassigned(node) and quantized.issuperset(inputs):
                 entry.rule, entry.reason = "tied", "moves quantized values as they are"
                 self.edges.update({(node.name, "inputs", port): name for port, name in enumerate(inputs)})
-                entry.precision = self.options.precision
+                entry.precision = self.plan.quantized_precision
                 ends.update(node.output)
             for port, tensor in enumerate(node.output):
                 readers = self.model.consumers(tensor)
                 ends_model = tensor in self.model.output_names or any(r.name in self.rules.tail.decode for r in readers)
                 if tensor in ends and not ends_model and entry.rule != "user":
                     self.edges[node.name, "outputs", port] = tensor
-                    entry.precision = self.options.precision
+                    entry.precision = self.plan.quantized_precision
                     quantized.add(tensor)
 
     def _keeps_scale(self, node: NodeProto) -> bool:

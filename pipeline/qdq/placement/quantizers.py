@@ -8,7 +8,7 @@ from pipeline.core.graph.nodes import unused_name
 from pipeline.core.plan import Plan, Quantizer
 from pipeline.core.stats import TensorStats
 from pipeline.qdq.grid import Grid
-from pipeline.qdq.read.trained import Trained, in_scheme
+from pipeline.qdq.read.trained import WHOLE_PLACEMENT, Trained, in_scheme
 
 
 def layers_of(model: Model, plan: Plan) -> list[Layer]:
@@ -51,6 +51,8 @@ def regroup(model: Model, plan: Plan, label: Callable[[str, int, str], object]) 
 
 def keep_trained(model: Model, plan: Plan, trained: Trained) -> None:
     """Copies a QAT model's scales into the plan, splitting shared quantizers whose trained scales differ."""
+    if not trained and WHOLE_PLACEMENT not in model.metadata:
+        return
 
     def of_port(node: str, port: int, tensor: str) -> Quantizer | None:
         return trained.activations.get(tensor) if port < 0 else trained.activation(model.node[node], port)
@@ -70,3 +72,7 @@ def keep_trained(model: Model, plan: Plan, trained: Trained) -> None:
             if found and (own.kind == "weight" or found.axis is None):
                 found = in_scheme(found, own.scheme)
                 own.axis, own.scale, own.zero_point, own.method = found.axis, found.scale, found.zero_point, "trained"
+    if WHOLE_PLACEMENT in model.metadata:
+        for name in plan.movable_groups:
+            if any(plan.quantizers[used].scale is None for used in plan.nodes[name].inputs.values()):
+                plan.move_to_float({name: ("user", "it was trained in float")})

@@ -6,7 +6,7 @@ X ── Gemm(W), all steps at once ──┬───────────�
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
 from pipeline.core.graph.operators import RECURRENT_OPS
+from pipeline.core.plan import Reason
+from pipeline.qdq.prepare.prepared import Prepared
 
 MAX_STEPS = 128  # a chosen bound: the graph, and with it the build time, grows with every unrolled step
 W, R, BIAS, LENGTHS, INITIAL_H, INITIAL_C, PEEPHOLES = range(1, 8)
@@ -30,41 +32,32 @@ ACTIVATIONS: dict[str, dict[str, float | None]] = {
     "Affine": {"alpha": None, "beta": None},
     "ScaledTanh": {"alpha": None, "beta": None},
 }
+GATES: Reason = ("recurrent", "gates and state of a recurrent layer stay float")
 Activation = tuple[str, dict[str, Any]]
 State = str | None  # None is all zeros
 
 
-@dataclass
-class Decomposed:
-    """A model with its recurrent nodes unrolled, and what placement needs to know about the new nodes."""
-
-    model: Model
-    shared_scales: list[list[str]] = field(default_factory=list)  # one Gemm's inputs, over all steps
-    float_nodes: list[str] = field(default_factory=list)  # the gates and the cell state
-    not_unrolled: dict[str, str] = field(default_factory=dict)  # recurrent nodes, each with the reason
-    gemms: list[str] = field(default_factory=list)
-
-
-def decompose(model: Model) -> Decomposed:
+def unroll(prepared: Prepared) -> Prepared:
     """Unrolls every recurrent node that allows it. The model needs opset 13 or later, and its constants folded."""
+    model, kept_float = prepared.model, dict(prepared.kept_float)
     recurrent = [node for node in model.nodes if node.op_type in RECURRENT_OPS and node.domain in STANDARD_DOMAINS]
-    not_unrolled = {node.name: reason for node in recurrent if (reason := _why_not_unrollable(model, node))}
-    if len(not_unrolled) == len(recurrent):
-        return Decomposed(model, not_unrolled=not_unrolled)
+    for node in recurrent:
+        if reason := _why_not_unrollable(model, node):
+            kept_float[node.name] = "recurrent", reason
+    unrollable = [node for node in recurrent if node.name not in kept_float]
+    if not unrollable:
+        return replace(prepared, kept_float=kept_float)
     editor = Editor(model)
-    groups = [group for node in recurrent if node.name not in not_unrolled for group in _unroll(editor, node)]
+    groups = [group for node in unrollable for group in _unroll(editor, node)]  # one Gemm's inputs, over all steps
     result = editor.finish()
     added = [node for node in result.nodes if node.name not in model.node]
-    gemms = [node for node in added if node.op_type == "Gemm"]
-    operands = {node.input[0] for node in gemms}
+    gemms = {node.name: node.input[0] for node in added if node.op_type == "Gemm"}
+    kept_float.update((node.name, GATES) for node in added if node.name not in gemms)
+    operands = set(gemms.values())
     groups = [[name for name in group if name in operands] for group in groups]
-    return Decomposed(
-        result,
-        shared_scales=[group for group in groups if len(group) > 1],
-        float_nodes=[node.name for node in added if node.op_type != "Gemm"],
-        not_unrolled=not_unrolled,
-        gemms=[node.name for node in gemms],
-    )
+    shared = [*prepared.shared_scales, *(group for group in groups if len(group) > 1)]
+    forced = prepared.forced_layers.union(gemms)
+    return replace(prepared, model=result, kept_float=kept_float, forced_layers=forced, shared_scales=shared)
 
 
 def _why_not_unrollable(model: Model, node: NodeProto) -> str | None:

@@ -23,7 +23,7 @@ def read_plan(model: Model, specs: Specs | None = None) -> Plan:
         if not is_qdq(node):
             plan.nodes[node.name] = _integer_layer(node, specs) or _read_node(qdq, node, specs, plan.quantizers)
     if any(node.precision == "fp16" for node in plan.nodes.values()):
-        plan.float_type = "fp16"
+        plan.goal.float_type = "fp16"
     return plan
 
 

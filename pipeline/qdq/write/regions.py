@@ -7,19 +7,18 @@ Sources divide each channel by a factor, sinks multiply it back, and the operato
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from onnx import NodeProto
 
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
+from pipeline.qdq.channels import follow
 
 POINTWISE_OPS = ("Relu", "LeakyRelu", "PRelu", "Identity")
 SPATIAL_OPS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 CHANNEL_NORMS = ("BatchNormalization", "InstanceNormalization")
 GATE_OPS = ("Sigmoid", "HardSigmoid")
-Role = Literal["source", "sink", "through"]
 
 
 @dataclass
@@ -40,33 +39,21 @@ def region_before(layer: Layer) -> Region:
     model = layer.model
     channels = layer.depth // layer.kernel_volume * layer.groups
     region = Region(layer.data_axis, channels, closed=layer.data_axis in (1, -1))
-    pending, seen, passed = [layer.data], set(), set()
-    while pending and region.closed:
-        if (tensor := pending.pop()) in seen:
-            continue
-        seen.add(tensor)
-        region.tensors.append(tensor)
-        producer = model.producer.get(tensor)
-        if (
-            producer is None
-            or tensor in model.output_names
-            or tensor != producer.output[0]
-            or not _has_channels(model, tensor, region)
-        ):
+
+    def passage(node: NodeProto, tensor: str) -> list[str]:
+        scaled = _scaled_together(model, node, region)
+        return scaled if tensor in scaled else []
+
+    route = follow(model, [layer.data], passage, upstream_too=True)
+    region.tensors, region.pass_through = list(route.tensors), list(route.through.values())
+    region.closed &= not route.leaves_model and all(_has_channels(model, name, region) for name in route.tensors)
+    for node, tensor in route.ends if region.closed else ():
+        if tensor == node.output[0] and _is_source(model, node, region):
+            region.sources.append(node)
+        elif tensor not in node.output and _is_sink(model, node, tensor, region):
+            region.sinks.append(node)
+        else:
             region.closed = False
-            break
-        for node in (producer, *model.consumers(tensor)):
-            if node is producer and _is_source(model, node, region):
-                region.sources.append(node)
-            elif node is not producer and _is_sink(model, node, tensor, region):
-                region.sinks.append(node)
-            elif tensor in (scaled := _scaled_together(model, node, region)):
-                if node.name not in passed:
-                    region.pass_through.append(node)
-                passed.add(node.name)
-                pending += scaled
-            elif node is producer or node.op_type != "Shape":
-                region.closed = False
     return region
 
 
@@ -116,7 +103,7 @@ def _is_sink(model: Model, node: NodeProto, tensor: str, region: Region) -> bool
 
 def _scaled_together(model: Model, node: NodeProto, region: Region) -> list[str]:
     """Returns the node's tensors that are all scaled if one is; none if the node doesn't commute with the factors."""
-    if node.domain not in STANDARD_DOMAINS or not node.input:
+    if not node.input:
         return []
     data = [name for name in node.input if name and name not in model.weights]
     if node.op_type in ("Add", "Sub"):

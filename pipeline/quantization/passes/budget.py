@@ -18,16 +18,20 @@ FEWEST_JUDGED_SAMPLES = 4  # chosen: two for each fold
 class BudgetCheck(Pass):
     """Simulates the plan, and records the result in it."""
 
+    needs = ("weights", "float types")
+    gives = ("judgement",)
     standard_only = True
 
     budget: SearchBudget
 
     def applies(self, state: QuantizationState) -> bool:
-        return super().applies(state) or state.plan.is_for_gpu or state.plan.int8_share > 0
+        return super().applies(state) or state.plan.goal.for_time or state.plan.int8_share > 0
 
     def run(self, state: QuantizationState) -> None:
-        if len(state.data) < FEWEST_JUDGED_SAMPLES:
-            log.warning("With only %s, the accuracy budget is not checked", counted(len(state.data), "sample"))
+        if len(state.evaluator.data) < FEWEST_JUDGED_SAMPLES:
+            log.warning(
+                "With only %s, the accuracy budget is not checked", counted(len(state.evaluator.data), "sample")
+            )
             return
         judgement = state.judge(state.plan)
         state.record_trial("before the search", state.plan, judgement)

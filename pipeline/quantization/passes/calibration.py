@@ -26,25 +26,28 @@ WIDEST_SHARED_RANGE = 8
 class Calibration(Pass):
     """Observes the quantized tensors, and those that other passes ask for."""
 
+    needs = ("placement",)
+    gives = ("statistics",)
+
     effort: Literal["fast", "standard"]
 
     def run(self, state: QuantizationState) -> None:
         observations, listener = self._observations(state), None
         if self.effort == "standard":
-            state.float_pass = listener = _float_pass(state, observations[0].tensors)
-        parts = state.collect_stats(state.model, observations, listener)
+            state.observed.float_pass = listener = _float_pass(state, observations[0].tensors)
+        parts = state.planner.collect_stats(state.model, observations, listener)
         stats = StatsFile(parts).merged()
-        state.stats, state.half_stats = dict(stats.tensors), dict(parts[0].tensors)
+        state.observed.stats, state.observed.half_stats = dict(stats.tensors), dict(parts[0].tensors)
         state.plan.input_shapes = _shape_ranges(stats)
-        if state.data.token_range:  # the engine must take any text, not only the lengths seen here
+        if state.evaluator.data.token_range:  # the engine must take any text, not only the lengths seen here
             for smallest, _, largest in state.plan.input_shapes.values():
-                smallest[1], largest[1] = state.data.token_range
+                smallest[1], largest[1] = state.evaluator.data.token_range
         release_memory()
 
     def _observations(self, state: QuantizationState) -> list[Observation]:
         tensors = [name for quantizer in state.plan.activation_quantizers().values() for name in quantizer.tensors]
-        further = [name for step in state.passes for name in step.observed_tensors(state)]
-        half, rest, few = calibration_parts(state.data)
+        further = [name for step in state.planner.passes for name in step.observed_tensors(state)]
+        half, rest, few = calibration_parts(state.evaluator.data)
         main = tensors
         if self.effort == "fast" and len(few) >= SAMPLES_FOR_UNUSED_SCALES:  # most need not run to the float layers
             in_use = {name for quantizer in state.plan.active_quantizers().values() for name in quantizer.tensors}
@@ -60,15 +63,18 @@ class Calibration(Pass):
 class NonFiniteTensors(Pass):
     """Refuses NaN, and keeps the consumers of infinities in FP32: Q would turn both into ordinary numbers."""
 
+    needs = ("statistics",)
+    gives = ("quantizers",)
+
     def run(self, state: QuantizationState) -> None:
         users = state.plan.quantizer_users()
         for name, quantizer in state.plan.activation_quantizers().items():
             for tensor in quantizer.tensors:
-                if state.stats[tensor].has_nan:
+                if state.observed.stats[tensor].has_nan:
                     raise InputError(
                         f"The float model computes NaN in {tensor!r} on this data. Check its range and preprocessing."
                     )
-                if state.stats[tensor].non_finite:
+                if state.observed.stats[tensor].non_finite:
                     state.plan.move_to_fp32(dict.fromkeys(users[name], ("infinite", f"{tensor} holds infinities")))
 
 
@@ -76,13 +82,16 @@ class NonFiniteTensors(Pass):
 class SplitSharedScales(Pass):
     """Gives a tensor its own scale if it is far smaller than those with which it shares one."""
 
+    needs = ("statistics",)
+    gives = ("quantizers",)
+
     def run(self, state: QuantizationState) -> None:
         if state.plan.target.quantize_outputs:  # such a runtime's Concat and MaxPool need one scale throughout
             return
         apart: set[str] = set()
         for quantizer in state.plan.activation_quantizers().values():
             if quantizer.scale is None:
-                amax = {name: state.stats[name].amax for name in quantizer.tensors}
+                amax = {name: state.observed.stats[name].amax for name in quantizer.tensors}
                 widest = max(amax.values())
                 apart.update(name for name in amax if 0 < amax[name] * WIDEST_SHARED_RANGE < widest)
         if apart:
@@ -90,16 +99,17 @@ class SplitSharedScales(Pass):
 
 
 def _float_pass(state: QuantizationState, observed: list[str]) -> FloatPass:
-    model, plan, source = state.model, state.plan, state.source
+    model, plan, evaluator = state.model, state.plan, state.evaluator
+    source, judged = evaluator.source, evaluator.judged_data.sample_names()
     layers = [layer for layer in layers_of(model, plan) if layer.is_matrix]
     expected = [layer for layer in layers if plan.nodes[layer.name].quantized]
-    sampler = Im2colSampler(model, layers, expected, state.specs, state.data)
-    outputs = state.simulator.judged_part(source).output_names
+    sampler = Im2colSampler(model, layers, expected, evaluator.specs, evaluator.data)
+    outputs = evaluator.simulator.judged_part(source).output_names
     # Preparing removes trained Q/DQ and FP16, and the reference must have them.
     is_plain = not any(map(is_qdq, source.nodes)) and all(spec.dtype != np.float16 for spec in source.specs.values())
     shared = outputs if is_plain and all(name in model.producer for name in outputs) else []
     tensors = [*observed, *(layer.data for layer in layers)]
-    return FloatPass(model, tensors, sampler, state.reference, shared, state.judged_data.sample_names(), state.compute)
+    return FloatPass(model, tensors, sampler, evaluator.reference, shared, judged, evaluator.compute)
 
 
 def _shape_ranges(stats: Stats) -> dict[str, list[list[int]]]:

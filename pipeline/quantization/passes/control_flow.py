@@ -2,9 +2,9 @@
 gets on the calibration data. Its Q/DQ then lie wholly inside it, which is the only form that TensorRT fuses.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING, ClassVar
 
 from pipeline.calibrators.observe import Listener, Observation, channel_axes_of, observer
 from pipeline.core.graph.bodies import as_model, bodies_of, nested_nodes
@@ -18,11 +18,14 @@ from pipeline.core.recipe import Override
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.core.stats import Stats
-from pipeline.quantization.base import Pass
+from pipeline.quantization.base import Pass, Products
 from pipeline.quantization.body_feeds import body_feeds
 from pipeline.quantization.passes.budget import record_judgement
 from pipeline.quantization.passes.fallback import MET
 from pipeline.quantization.state import QuantizationState
+
+if TYPE_CHECKING:
+    from pipeline.quantization.planner import Planner
 
 TIGHTENING = (1 / 4, 1 / 16)  # of a body's allowed noise, where the whole model misses its budget; by judgement
 GIVEN_UP: Reason = ("search", "search: the body's error was too large for the whole model")
@@ -31,6 +34,8 @@ GIVEN_UP: Reason = ("search", "search: the body's error was too large for the wh
 @dataclass(frozen=True)
 class Bodies(Pass):
     """Gives each body that runs a plan. Bodies share the budget, and are judged by their own outputs."""
+
+    gives: ClassVar[Products] = ("placement",)
 
     fp32: tuple[str, ...]
     overrides: tuple[Override, ...]
@@ -47,7 +52,7 @@ class Bodies(Pass):
             is_typed = all(spec.dtype is not None for spec in inner.inputs)
             if not is_typed or body.node.output[0] in hidden or any(map(is_qdq, nested_nodes(body.graph))):
                 continue
-            feeds, runs = body_feeds(state.model, body, inner, state.data, state.compute)
+            feeds, runs = body_feeds(state.model, body, inner, state.evaluator.data, state.evaluator.compute)
             if runs:
                 running.append((body, inner, feeds, runs))
                 entry.reason = entry.reason if entry.rule == "user" else "control flow: its body has a plan of its own"
@@ -66,8 +71,6 @@ class Bodies(Pass):
     def _planned(
         self, state: QuantizationState, inner: Model, feeds: Source, allowed: float, pinned: tuple[str, ...] | None
     ) -> QuantizationState:
-        from pipeline.quantization.sequence import run_passes  # which lists this pass
-
         nodes = list(nested_nodes(inner.proto.graph))
         changes = {
             "fp32": pinned or tuple(each for each in self.fp32 if names_a_node(each, nodes)),
@@ -75,20 +78,20 @@ class Bodies(Pass):
             "search_retention": 1 - allowed,
             "min_int8": 0.0,
         }
-        passes = [step.changed(**changes) for step in state.passes if step.enters_bodies]
-        hints = replace(state.hints, task="raw", layout=None, decoder=None)
-        planned = QuantizationState(
-            inner, feeds, passes, hints, state.compute, partial(_collect, state.compute), state.memo
-        )
-        planned.precision = "fp8" if state.plan.quantized_precision == "fp8" else "int8"
-        run_passes(planned)
-        return planned
+        outer = state.planner
+        passes = [step.changed(**changes) for step in outer.passes if step.enters_bodies]
+        options = outer.options.changed(**changes, task="raw", layout=None, decoder=None, opt_shapes=())
+        collect = partial(_collect, options.compute)
+        planner = replace(outer, source=inner, data=feeds, options=options, passes=passes, collect_stats=collect)
+        return planner.plan(state.plan.goal, [state.plan.quantized_precision])
 
 
 @dataclass(frozen=True)
 class BodyFallback(Bodies):
     """Where the whole model still misses its budget, allows the bodies less noise, and at last none."""
 
+    needs = ("judgement", "fallback")
+    gives = ("fallback",)
     standard_only = True
     switch = "search"
 
@@ -110,21 +113,22 @@ class BodyFallback(Bodies):
                 return
 
 
-def outside_bodies(passes: Sequence[Pass], model: Model) -> Sequence[Pass]:
-    """Returns the passes without those of the user's patterns that name nodes of a body alone."""
+def outside_bodies(planner: "Planner") -> "Planner":
+    """Returns the planner without those of the user's patterns that name nodes of a body alone."""
+    model, given = planner.source, planner.options.placement
     inner = [node for body in bodies_of(model) for node in nested_nodes(body.graph)]
-    planner = next((step for step in passes if isinstance(step, Bodies)), None)
-    if not inner or planner is None:
-        return passes
+    if not inner:
+        return planner
 
     def applies(pattern: str | None) -> bool:
         return pattern is None or names_a_node(pattern, model.nodes) or not names_a_node(pattern, inner)
 
-    fp32, overrides = (
-        tuple(filter(applies, planner.fp32)),
-        tuple(each for each in planner.overrides if applies(each.node)),
-    )
-    return [step if isinstance(step, Bodies) else step.changed(fp32=fp32, overrides=overrides) for step in passes]
+    changes = {
+        "fp32": tuple(filter(applies, given.fp32)),
+        "overrides": tuple(each for each in given.overrides if applies(each.node)),
+    }
+    passes = [step if isinstance(step, Bodies) else step.changed(**changes) for step in planner.passes]
+    return replace(planner, options=planner.options.changed(**changes), passes=passes)
 
 
 def _give_up(plan: Plan) -> None:

@@ -29,7 +29,7 @@ class Equalization(RescalingPass):
     switch = "equalization"
 
     def choose(self, state: QuantizationState, fitted: Fitted) -> list[Rescaling]:
-        return choose_rescalings(state.model, state.plan, state.stats, state.half_stats, fitted)
+        return choose_rescalings(state.model, state.plan, state.observed.stats, state.observed.half_stats, fitted)
 
 
 def choose_rescalings(

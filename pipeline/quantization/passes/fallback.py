@@ -34,6 +34,8 @@ MET = "the budget is met"
 class FallbackSearch(Pass):
     """Runs where the budget is missed."""
 
+    needs = ("judgement",)
+    gives = ("fallback",)
     standard_only = True
     switch = "search"
 
@@ -60,7 +62,7 @@ class _Search:
         self.start = self.now = start
         # New data loses somewhat more. A portable plan leaves room for that; one for a GPU spends it on speed.
         with_margin = replace(budget, search_retention=1 - MARGIN * (1 - budget.retention))
-        self.aim = budget if self.plan.is_for_gpu else with_margin
+        self.aim = budget if self.plan.goal.for_time else with_margin
         self.shares = error_shares(state)
         self.moved: list[str] = []
         self.steps: list[SearchStep] = []
@@ -103,7 +105,7 @@ class _Search:
                 if (room := room - self.shares[name]) >= 0:
                     spare.append(name)
             kept = [name for name in self.moved if name not in spare]
-            is_slower = self.plan.is_for_gpu and self._milliseconds(kept) >= self._milliseconds(self.moved)
+            is_slower = self.plan.goal.for_time and self._milliseconds(kept) >= self._milliseconds(self.moved)
             if not spare or not kept or is_slower:
                 return
             found, ms = self._try(kept)
@@ -165,7 +167,7 @@ class _Search:
         return picks
 
     def _milliseconds(self, moved: Iterable[str]) -> float:
-        return self.state.estimator.milliseconds(self.state.as_shipped(self.plan.with_floats(moved)))
+        return self.state.milliseconds(self.plan.with_floats(moved))
 
     def _try(self, moved: list[str]) -> tuple[Judgement, float]:
         trial = self.plan.with_floats(moved)

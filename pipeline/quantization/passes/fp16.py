@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from pipeline.calibrators.amax import observe_amax
-from pipeline.core.graph.model import hash_arrays
 from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan
@@ -17,7 +16,6 @@ from pipeline.qdq.write.render import render
 from pipeline.qdq.write.to_fp16 import why_not_fp16
 from pipeline.quantization.base import Pass
 from pipeline.quantization.state import QuantizationState
-from pipeline.quantization.trials import TRIAL
 
 # By judgement: FP16 alone may use this share of the budget, and an error of the second size is never worth FP32.
 BUDGET_SHARE, NEGLIGIBLE_LOSS = 1 / 4, 1e-4
@@ -27,13 +25,16 @@ BUDGET_SHARE, NEGLIGIBLE_LOSS = 1 / 4, 1e-4
 class Fp16Range(Pass):
     """Keeps in FP32 the nodes whose values FP16 cannot hold, and those that have no FP16 form."""
 
+    needs = ("factors",)
+    gives = ("float types",)
+
     def applies(self, state: QuantizationState) -> bool:
         return state.plan.float_type == "fp16"
 
     def run(self, state: QuantizationState) -> None:
-        model = before_plugins(state.equalized_model)
-        key = [state.data_key, state.plan.decompose_rnn, model.opset, hash_arrays(state.divisors), list(model.producer)]
-        amax = state.memo.value("FP16 range check", key, partial(observe_amax, model, state.data, state.compute))
+        model, evaluator = before_plugins(state.observed.model), state.evaluator
+        measure = partial(observe_amax, model, evaluator.data, evaluator.compute)
+        amax = evaluator.memo.value("FP16 range check", [evaluator.key, model.digest], measure)
         for node in model.nodes:
             entry = state.plan.nodes.get(node.name)
             if entry is None or entry.precision == "unchanged" or (entry.precision == "fp32" and not entry.inputs):
@@ -46,6 +47,8 @@ class Fp16Range(Pass):
 class Fp16Precision(Pass):
     """If FP16 alone costs too much, moves one run of nodes to FP32. Bisection finds its end, then its start."""
 
+    needs = ("weights", "float types")
+    gives = ("float types",)
     standard_only = True
     switch = "search"
 
@@ -55,7 +58,7 @@ class Fp16Precision(Pass):
         return state.plan.float_type == "fp16"
 
     def run(self, state: QuantizationState) -> None:
-        model, plan = state.model, state.plan
+        model, plan, evaluator = state.model, state.plan, state.evaluator
         names = [name for name, node in plan.nodes.items() if node.precision == "fp16" or node.quantized]
 
         most_loss = max(BUDGET_SHARE * (1 - self.budget.retention), NEGLIGIBLE_LOSS)
@@ -69,12 +72,11 @@ class Fp16Precision(Pass):
             shipped = state.as_shipped(unquantized)
 
             def simulate() -> tuple[float, float, bool]:
-                runner = RecordedRunner(state.simulator(render(model, shipped, state.fitted)))
-                found = state.probe_judge.score(runner)
-                return found.retention, found.sqnr, state.probe_judge.loses_a_part(runner, self.budget.min_sqnr)
+                runner = RecordedRunner(evaluator.simulator(render(model, shipped, state.fitted)))
+                found = evaluator.probe_judge.score(runner)
+                return found.retention, found.sqnr, evaluator.probe_judge.loses_a_part(runner, self.budget.min_sqnr)
 
-            key = [state.trial_key("fp16", shipped, state.fitted), self.budget.min_sqnr]
-            retention, sqnr, loses_a_part = state.memo.value(TRIAL, key, simulate)
+            retention, sqnr, loses_a_part = evaluator.trial(["fp16", least_sqnr], shipped, [state.fitted], simulate)
             return 1 - retention <= most_loss and sqnr >= least_sqnr and not loses_a_part
 
         if not names or is_accurate(()):

@@ -11,5 +11,7 @@ from pipeline.quantization.state import QuantizationState
 class Fp32Islands(Pass):
     """Extends each FP32 layer by one neighbour. It runs last, once every other precision is decided."""
 
+    needs = ("float types", "fallback", "precisions")
+
     def run(self, state: QuantizationState) -> None:
         protect_fp32_layers(state.model, state.plan)

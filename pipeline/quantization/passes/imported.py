@@ -15,6 +15,7 @@ from pipeline.quantization.state import QuantizationState
 class ImportedThresholds(Pass):
     """Sets the scale of each quantizer that --thresholds has a value for."""
 
+    gives = ("quantizers",)
     enters_bodies = False
 
     thresholds: Path | None

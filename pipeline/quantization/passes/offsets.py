@@ -32,6 +32,8 @@ Piece = tuple[str, TensorStats]  # the tensor that its values come from, and wha
 class Offsets(Pass):
     """Chooses a threshold and offsets together, for each quantizer where that lowers the error enough."""
 
+    needs = ("harm",)
+    gives = ("offsets",)
     standard_only = True
     switch = "offsets"
 
@@ -44,7 +46,7 @@ class Offsets(Pass):
         return [piece for tensor in tensors for piece in routes.concat_inputs(tensor) if piece in state.model.producer]
 
     def run(self, state: QuantizationState) -> None:
-        routes = OffsetRoutes(state.equalized_model, state.plan, may_pad=True)
+        routes = OffsetRoutes(state.observed.model, state.plan, may_pad=True)
         movable = routes.candidates()
         for name, sources in routes.candidates(behind_relu=True).items():
             if state.rounding_shares.get(name, 0) >= DOMINANT_SHARE:
@@ -52,9 +54,9 @@ class Offsets(Pass):
         for name, stats in undecided_quantizers(state, self.rule).items():
             quantizer = state.plan.quantizers[name]
             tensors = [piece for tensor in quantizer.tensors for piece in routes.concat_inputs(tensor)]
-            if name not in movable or not all(tensor in state.stats for tensor in tensors):
+            if name not in movable or not all(tensor in state.observed.stats for tensor in tensors):
                 continue
-            pieces = [(routes.source(tensor), state.stats[tensor]) for tensor in tensors]
+            pieces = [(routes.source(tensor), state.observed.stats[tensor]) for tensor in tensors]
             clip_weight = state.clip_weights.get(name, DEFAULT_CLIP_WEIGHT)
             found = mse_threshold_with_offsets(pieces, movable[name], quantizer.scheme, clip_weight)
             if tensors == movable[name] and tensors[0] not in state.model.producer and _holds_pixels(stats):
@@ -62,13 +64,13 @@ class Offsets(Pass):
             if found:
                 threshold, quantizer.offsets = found
                 quantizer.padded_readers = [conv for each in quantizer.offsets for conv in routes.padded_readers(each)]
-                if state.plan.is_for_gpu and not _pays(state, name):
+                if state.plan.goal.for_time and not _pays(state, name):
                     quantizer.offsets, quantizer.padded_readers = {}, []
                     continue
                 method = MEASURED if name in state.clip_weights else "weighted mse"
                 set_threshold(state.plan, quantizer, threshold, stats, method)
                 if quantizer.offsets:
-                    state.changed_stats.update(_shifted_stats(quantizer, routes, state.stats))
+                    state.observed.changed_stats.update(_shifted_stats(quantizer, routes, state.observed.stats))
 
 
 def _pays(state: QuantizationState, name: str) -> bool:

@@ -37,6 +37,9 @@ class Setting(NamedTuple):
 class Overrides(Pass):
     """Finds each quantizer's override. It replaces a trained or imported scale."""
 
+    needs = ("quantizers",)
+    gives = ("quantizers",)
+
     overrides: tuple[Override, ...]
 
     def run(self, state: QuantizationState) -> None:

@@ -24,22 +24,23 @@ MOST_DRIFT = 1.6
 class ChannelRanges(RescalingPass):
     """Divides each channel by a power of its amax. `qdq/channel_routes.py` has the graph side."""
 
+    needs = ("statistics", "quantizers", "factors")
     switch = "ranges"
     # Measured on calibration images: flipped roundings alone move a nano detector's figure by a quarter.
     least_gain = 0.7
 
     def applies(self, state: QuantizationState) -> bool:
-        breaks_fusion = state.plan.is_for_gpu and state.estimator.generation.fuses_activations
+        breaks_fusion = state.plan.goal.for_time and state.estimator.generation.fuses_activations
         return super().applies(state) and is_tensorrt_int8(state.plan.target) and not breaks_fusion
 
     def choose(self, state: QuantizationState, fitted: Fitted) -> list[Rescaling]:
-        model, users = state.equalized_model, state.plan.quantizer_users()
+        model, users = state.observed.model, state.plan.quantizer_users()
         regions = [each for each in channel_regions(model, state.plan) if _is_free(each, state, users)]
-        regions = [each for each in regions if _amax_by_factor(each, state.stats).any()]
+        regions = [each for each in regions if _amax_by_factor(each, state.observed.stats).any()]
         found = []
         for region in regions:
-            amax = floored(_amax_by_factor(region, state.stats))
-            drift = (amax / floored(_amax_by_factor(region, state.half_stats))).max()
+            amax = floored(_amax_by_factor(region, state.observed.stats))
+            drift = (amax / floored(_amax_by_factor(region, state.observed.half_stats))).max()
             if drift <= MOST_DRIFT:
                 factors = amax**STRENGTH
                 fitted.set_factors(region.tensors[0], (factors / factors.max()).astype(np.float32))

@@ -1,6 +1,5 @@
 """What the passes that move per-channel factors share: measuring whether the factors help."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ import numpy as np
 
 from pipeline.calibrators.observe import channel_axes_of, observe
 from pipeline.calibrators.rule_choice import is_user_specified
-from pipeline.core.graph.model import hash_arrays
+from pipeline.core.graph.model import Model
 from pipeline.core.plan import Rescaling
 from pipeline.core.runtime.memo import Measurement
 from pipeline.core.runtime.progress import log
@@ -19,10 +18,10 @@ from pipeline.core.stats import FIELDS, TensorStats
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.qdq_writer import write_qdq
 from pipeline.qdq.write.rescale import rescaled_with_divisors
-from pipeline.quantization.base import Pass
-from pipeline.quantization.passes.scales import Scales
+from pipeline.quantization.base import Pass, Products
+from pipeline.quantization.evaluator import Evaluator
+from pipeline.quantization.passes.scales import ScaleOptions, set_scales
 from pipeline.quantization.state import QuantizationState
-from pipeline.quantization.trials import TRIAL
 
 ONE = np.ones((), np.float32)
 STATISTICS = "calibration pass"
@@ -35,56 +34,56 @@ QUIET_CHANNEL = 1 / 4  # of the median amax: a channel that was quiet in calibra
 class RescalingPass(Pass):
     """Keeps the factors that `choose` finds only if together they lower the measured error."""
 
+    needs: ClassVar[Products] = ("statistics", "quantizers")
+    gives = ("factors",)
     standard_only = True
     least_gain: ClassVar[float] = LEAST_GAIN
 
-    scales: Scales
+    scales: ScaleOptions
 
     @abstractmethod
     def choose(self, state: QuantizationState, fitted: Fitted) -> list[Rescaling]:
         """Returns the places worth rescaling, and stores their factors in `fitted`."""
 
     def run(self, state: QuantizationState) -> None:
-        trial = copy.copy(state)
-        trial.fitted = Fitted(dict(state.fitted.arrays))
+        before = state.observed
+        trial = replace(state, fitted=Fitted(dict(state.fitted.arrays)))
         found = self.choose(state, trial.fitted)
         if not found:
             return
         trial.plan = state.plan.model_copy(update={"rescalings": [*state.plan.rescalings, *found]})
-        trial.equalized_model, trial.divisors = rescaled_with_divisors(state.model, trial.plan, trial.fitted)
-        tensors = [tensor for rescaling in found for tensor in rescaling.tensors if tensor in state.stats]
-        ratios = {name: trial.divisors.get(name, ONE) / state.divisors.get(name, ONE) for name in tensors}
+        model, divisors = rescaled_with_divisors(state.model, trial.plan, trial.fitted)
+        tensors = [tensor for rescaling in found for tensor in rescaling.tensors if tensor in before.stats]
+        ratios = {name: divisors.get(name, ONE) / before.divisors.get(name, ONE) for name in tensors}
         # The trial's thresholds are amax, which follows from the channels' ranges. A rule of the user's needs more.
-        changed = _with_ranges_divided(state.stats, ratios)
+        changed = _with_ranges_divided(before.stats, ratios)
         is_exact = len(changed) < len(ratios) or bool(state.overrides) or is_user_specified(None, self.scales.rule)
         if is_exact:
-            changed = _observed(trial, tensors)
-        trial.stats = state.stats | changed
-        before, after = self._error(state, state), self._error(state, trial)
-        left = 100 * after / max(before, 1e-30)
+            changed = _observed(state.evaluator, model, tensors)
+        trial.observed = replace(before, model=model, divisors=divisors, stats=before.stats | changed)
+        errors = self._error(state), self._error(trial)
+        left = 100 * errors[1] / max(errors[0], 1e-30)
         log.info("Per-channel factors (%s) in %d places leave %.0f%% of the error", self.switch, len(found), left)
-        if after < self.least_gain * before:
-            changed = changed if is_exact else _observed(trial, tensors)
-            state.plan.rescalings, state.fitted = trial.plan.rescalings, trial.fitted
-            state.equalized_model, state.divisors = trial.equalized_model, trial.divisors
-            state.half_stats.update(_with_ranges_divided(state.half_stats, ratios))
-            state.stats.update(changed)
-            state.changed_stats.update(changed)
+        if errors[1] < self.least_gain * errors[0]:
+            changed = changed if is_exact else _observed(state.evaluator, model, tensors)
+            state.plan.rescalings, state.fitted, state.observed = trial.plan.rescalings, trial.fitted, trial.observed
+            state.observed.half_stats.update(_with_ranges_divided(before.half_stats, ratios))
+            state.observed.stats.update(changed)
+            state.observed.changed_stats.update(changed)
 
-    def _error(self, state: QuantizationState, candidate: QuantizationState) -> float:
+    def _error(self, state: QuantizationState) -> float:
         """Measures the output error. Thresholds are amax by default, since the harm of clipping is not yet known."""
-        scaled = copy.copy(candidate)
-        scaled.plan = candidate.plan.model_copy(deep=True)
-        scales = self.scales
+        plan, evaluator, scales = state.plan.model_copy(deep=True), state.evaluator, self.scales
         if not is_user_specified(None, scales.rule):
-            scales = replace(scales, rule=replace(scales.rule, method="max"))
-        scales.run(scaled)
+            scales = scales.changed(method="max")
+        set_scales(replace(state, plan=plan), scales)
 
         def simulate() -> float:
-            runner = state.simulator(write_qdq(scaled.equalized_model, scaled.plan, Fitted()))
-            return state.probe_judge.score(runner).error
+            return evaluator.probe_judge.score(
+                evaluator.simulator(write_qdq(state.observed.model, plan, Fitted()))
+            ).error
 
-        return float(state.memo.value(TRIAL, state.trial_key("rescaling", scaled.plan, scaled.fitted), simulate))
+        return float(evaluator.trial("rescaling", plan, [state.fitted], simulate))
 
 
 def floored(values: np.ndarray) -> np.ndarray:
@@ -101,13 +100,12 @@ def _with_ranges_divided(stats: Mapping[str, TensorStats], divisors: Arrays) -> 
     }
 
 
-def _observed(state: QuantizationState, tensors: list[str]) -> dict[str, TensorStats]:
-    """Returns the statistics of these tensors of the equalized model."""
-    key = [state.data_key, state.plan.decompose_rnn, state.model.opset, hash_arrays(state.divisors), tensors]
-    if (known := state.memo.load(STATISTICS, key)) is None:
-        model = state.equalized_model
+def _observed(evaluator: Evaluator, model: Model, tensors: list[str]) -> dict[str, TensorStats]:
+    """Returns the statistics of these tensors of an equalized model."""
+    key = [evaluator.key, model.digest, tensors]
+    if (known := evaluator.memo.load(STATISTICS, key)) is None:
         axes = channel_axes_of(model)
-        stats = observe(model, {name: axes.get(name) for name in tensors}, state.data, state.compute).tensors
+        stats = observe(model, {name: axes.get(name) for name in tensors}, evaluator.data, evaluator.compute).tensors
         known = Measurement(None, {f"{part}:{name}": vars(stats[name])[part] for name in tensors for part in FIELDS})
-        state.memo.store(STATISTICS, key, known)
+        evaluator.memo.store(STATISTICS, key, known)
     return {name: TensorStats(*(known.arrays[f"{part}:{name}"] for part in FIELDS)) for name in tensors}

@@ -9,7 +9,7 @@ from pipeline.calibrators.rule_choice import chosen_threshold, is_user_specified
 from pipeline.calibrators.threshold_rules import mse_threshold
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.nodes import optional_input
-from pipeline.core.options import ThresholdRule
+from pipeline.core.options import Options, ThresholdRule
 from pipeline.core.plan import Plan
 from pipeline.core.recipe import Override
 from pipeline.core.stats import TensorStats
@@ -22,29 +22,44 @@ MEASURED = "downstream error"  # the `method` of a threshold whose clip weight w
 
 
 @dataclass(frozen=True)
-class Scales(Pass):
-    """Scales activations by the user's rule or for the least weighted error, and then the weights."""
+class ScaleOptions(Options):
+    """The user's rules for activations and weights."""
 
     rule: ThresholdRule
     weight_method: Literal["max", "mse"]
 
+
+@dataclass(frozen=True)
+class Scales(Pass):
+    """Scales activations by the user's rule or for the least weighted error, and then the weights."""
+
+    needs = ("statistics", "quantizers", "harm", "offsets")
+    gives = ("scales",)
+
+    options: ScaleOptions
+
     def run(self, state: QuantizationState) -> None:
-        plan = state.plan
-        for name, quantizer in plan.activation_quantizers().items():
-            if quantizer.scale is not None or (stats := state.pooled_stats(quantizer)) is None:
-                continue
-            if name in state.clip_weights:
-                threshold, method = mse_threshold(stats, quantizer.scheme, state.clip_weights[name]), MEASURED
-            else:
-                threshold, method = chosen_threshold(quantizer, stats, state.overrides.get(name), self.rule)
-            set_threshold(plan, quantizer, threshold, stats, method)
-        for layer in layers_of(state.equalized_model, plan):
-            name = plan.nodes[layer.name].inputs[layer.weight_port]
-            quantizer = plan.quantizers[name]
-            if quantizer.scale is None:
-                quantizer.method = state.overrides.get(name, Override()).weight_method or self.weight_method
-                grid = weight_grid(layer.weight, quantizer.scheme, quantizer.axis, quantizer.method, plan.float_type)
-                _with_room_for_bias(grid, layer, plan).store_in(quantizer)
+        set_scales(state, self.options)
+
+
+def set_scales(state: QuantizationState, options: ScaleOptions) -> None:
+    """Gives a scale to each quantizer of the state's plan that has none."""
+    plan = state.plan
+    for name, quantizer in plan.activation_quantizers().items():
+        if quantizer.scale is not None or (stats := state.observed.pooled(quantizer)) is None:
+            continue
+        if name in state.clip_weights:
+            threshold, method = mse_threshold(stats, quantizer.scheme, state.clip_weights[name]), MEASURED
+        else:
+            threshold, method = chosen_threshold(quantizer, stats, state.overrides.get(name), options.rule)
+        set_threshold(plan, quantizer, threshold, stats, method)
+    for layer in layers_of(state.observed.model, plan):
+        name = plan.nodes[layer.name].inputs[layer.weight_port]
+        quantizer = plan.quantizers[name]
+        if quantizer.scale is None:
+            quantizer.method = state.overrides.get(name, Override()).weight_method or options.weight_method
+            grid = weight_grid(layer.weight, quantizer.scheme, quantizer.axis, quantizer.method, plan.float_type)
+            _with_room_for_bias(grid, layer, plan).store_in(quantizer)
 
 
 def undecided_quantizers(state: QuantizationState, rule: ThresholdRule) -> dict[str, TensorStats]:
@@ -56,7 +71,7 @@ def undecided_quantizers(state: QuantizationState, rule: ThresholdRule) -> dict[
             and quantizer.scale is None
             and not is_user_specified(state.overrides.get(name), rule)
         ):
-            stats = state.pooled_stats(quantizer)
+            stats = state.observed.pooled(quantizer)
             if stats and stats.amax > 0:
                 found[name] = stats
     return found

@@ -11,7 +11,6 @@ from pipeline.core.sqnr import ErrorSums
 from pipeline.qdq.write.qdq_writer import write_qdq
 from pipeline.quantization.base import Pass
 from pipeline.quantization.state import QuantizationState
-from pipeline.quantization.trials import TRIAL
 
 SAMPLES = 2  # the figure is only shown, and each sample gives thousands of values a layer
 
@@ -20,24 +19,25 @@ SAMPLES = 2  # the figure is only shown, and each sample gives thousands of valu
 class AccumulatedError(Pass):
     """Adds the accumulated noise to each layer's sensitivity."""
 
+    needs = ("weights",)
     standard_only = True
 
     def run(self, state: QuantizationState) -> None:
         plan = state.plan
         if plan.sensitivity:
-            key = state.trial_key("accumulated error", plan, state.fitted)
-            for name, share in state.memo.value(TRIAL, key, partial(_noise_shares, state)).items():
+            shares = state.evaluator.trial("accumulated error", plan, [state.fitted], partial(_noise_shares, state))
+            for name, share in shares.items():
                 plan.sensitivity[name].accumulated = share
             release_memory()
 
 
 def _noise_shares(state: QuantizationState) -> dict[str, float]:
-    plan, model, source = state.plan, state.equalized_model, state.data.spread(SAMPLES)
+    plan, model, source = state.plan, state.observed.model, state.evaluator.data.spread(SAMPLES)
     quantized = write_qdq(model, plan, state.fitted)
     float_outputs = {name: model.node[name].output[0] for name in plan.sensitivity}
     quantized_outputs = {name: quantized.node[name].output[0] for name in plan.sensitivity}
-    reference = OnnxRunner(model.extract(float_outputs.values()), device=state.compute.device)
-    candidate = state.simulator.runner(quantized.extract(quantized_outputs.values()))
+    reference = OnnxRunner(model.extract(float_outputs.values()), device=state.evaluator.compute.device)
+    candidate = state.evaluator.simulator.runner(quantized.extract(quantized_outputs.values()))
     totals = dict.fromkeys(plan.sensitivity, ErrorSums())
     for batch in source:
         expected, found = in_order(methodcaller("infer", batch.feed), (reference, candidate))

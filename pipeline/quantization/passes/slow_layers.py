@@ -18,11 +18,14 @@ NO_GAIN: Reason = ("slower", "within the budget, quantizing is estimated not to 
 class SlowLayers(Pass):
     """Moves the slow layers to float, before any work is spent on them."""
 
+    needs = ("placement",)
+    gives = ("placement",)
+
     min_int8: float
     keeps_quantizing: bool
 
     def applies(self, state: QuantizationState) -> bool:
-        return state.plan.is_for_gpu
+        return state.plan.goal.for_time
 
     def run(self, state: QuantizationState) -> None:
         plan = state.plan
@@ -40,13 +43,15 @@ class SlowLayers(Pass):
 class FloatIfFaster(Pass):
     """Gives up quantizing where the plan misses the budget, or no longer pays now that it meets it."""
 
+    needs = ("judgement", "fallback")
+    gives = ("precisions",)
     switch = "search"
 
     budget: SearchBudget
     keeps_quantizing: bool
 
     def applies(self, state: QuantizationState) -> bool:
-        return state.plan.is_for_gpu and bool(state.plan.movable_groups) and not self.keeps_quantizing
+        return state.plan.goal.for_time and bool(state.plan.movable_groups) and not self.keeps_quantizing
 
     def run(self, state: QuantizationState) -> None:
         plan, search = state.plan, state.plan.search
@@ -61,5 +66,5 @@ class FloatIfFaster(Pass):
 def pays(state: QuantizationState, plan: Plan) -> bool:
     """Whether the plan is estimated to be usefully faster than with all its movable layers in float."""
     plans = (plan, plan.with_floats(plan.movable_groups))
-    ms, float_ms = (state.estimator.milliseconds(state.as_shipped(each)) for each in plans)
+    ms, float_ms = (state.milliseconds(each) for each in plans)
     return float_ms >= MIN_USEFUL_SPEEDUP * ms

@@ -52,6 +52,8 @@ class Distortion:
 class ClipWeights(Pass):
     """Measures each quantizer's clip weight. Where clipping is harmless, it sets the best threshold directly."""
 
+    needs = ("statistics", "quantizers", "factors")
+    gives = ("harm",)
     standard_only = True
     switch = "thresholds"
 
@@ -61,14 +63,15 @@ class ClipWeights(Pass):
         stats = undecided_quantizers(state, self.rule)
         if state.plan.quantized_precision != "int8" or not stats:
             return
-        plan, model = state.plan, state.equalized_model
+        plan, model, evaluator = state.plan, state.observed.model, state.evaluator
         usual = {name: mse_threshold(seen, plan.quantizers[name].scheme) for name, seen in stats.items()}
 
         def prober() -> _Prober:
-            simulator = state.simulator_from(model, state.probe_samples)
-            return _Prober(model, plan, stats, usual, state.probe_judge, simulator)
+            simulator = evaluator.simulator_from(model, evaluator.probe_samples)
+            return _Prober(model, plan, stats, usual, evaluator.probe_judge, simulator)
 
-        trials = Trials(prober, [state.trial_key("thresholds", plan, state.fitted), usual], state.memo, state.compute)
+        key = evaluator.trial_key(["thresholds", usual], plan, state.fitted)
+        trials = Trials(prober, key, evaluator.memo, evaluator.compute)
         affordable = min(BAND_MACS / max(plan.macs, 1), BAND_NODES / len(model.nodes))
         rounding = _bands(trials, list(stats), int(np.clip(affordable, FEWEST_BANDS, MOST_BANDS)))
         probes = [Distortion(band, "clip", PROBE_DEPTH) for band in rounding]

@@ -32,6 +32,8 @@ MEASURED_SLOWER: Reason = ("slower", "measured to be slower when quantized")
 class Tuning(Pass):
     """Times the plan, the next best by the estimate, and the same model with nothing quantized."""
 
+    needs = ("fallback", "precisions")
+    gives = ("precisions",)
     enters_bodies = False
 
     tune: bool
@@ -75,7 +77,7 @@ class Tuning(Pass):
             for plan in track(plans, "Building engines to time", len(plans)):
                 job = BuildJob(render(state.model, plan, state.fitted), plan, backend, self.engines.builder)
                 engines.append(stack.enter_context(temporary_engine(job, profiles, self.engines)))
-                rows = load_opt_feed(engines[-1], state.data)
+                rows = load_opt_feed(engines[-1], state.evaluator.data)
             assert state.plan.trade_off is not None
             state.plan.trade_off.measured_on = f"{engines[0].label}, batch {rows}"
             return [each.median_ms for each in measure_latency([engine.replay for engine in engines], rows)]

@@ -91,12 +91,12 @@ def next_step(report: Report, own_plan: Plan | None, call: Invocation) -> NextSt
 def _options_of(plan: Plan) -> dict[str, Any]:
     """Returns the options that a stored plan was made with, as far as it shows them."""
     options: dict[str, Any] = {} if plan.target.name == "tensorrt" else {"target": plan.target.name}
-    if plan.trade_off and plan.is_for_gpu:
-        made_for = plan.trade_off
+    goal = plan.goal
+    if goal.gpu and goal.for_time:
         return options | {
-            "gpu": built_in_name(made_for.gpu) or "auto",
-            "trt_version": made_for.trt_version,
-            "batch": made_for.batch,
+            "gpu": built_in_name(goal.gpu) or "auto",
+            "trt_version": goal.trt_version,
+            "batch": goal.batch,
         }
     options |= {"float": "fp16"} if plan.float_type == "fp16" else {}
     return options | ({"precision": "fp8"} if plan.quantized_precision == "fp8" else {})

@@ -13,7 +13,7 @@ from pipeline.core.formats import Record, load_record
 from pipeline.core.plan import Search
 from pipeline.core.recipe import Evidence
 from pipeline.core.runtime.timing import StageTimes
-from pipeline.core.speed_records import TimeEstimate, TradeOff
+from pipeline.core.speed_records import Goal, TimeEstimate, TradeOff, take_goal
 from pipeline.core.wording import counted, listed, printable
 from pipeline.tasks.restore import IMPROVEMENT
 from pipeline.verify.engine.audit import Audit
@@ -75,6 +75,7 @@ class Quantization(Record):
     share: float
     fallback_layers: list[str] = Field(default_factory=list)
     search: Search | None = None
+    goal: Goal = Field(default_factory=Goal)
     trade_off: TradeOff | None = None
 
 
@@ -110,7 +111,7 @@ class Report(Findings):
     """The findings with the checks and the verdict."""
 
     format: Literal["trt-pipeline-report"] = "trt-pipeline-report"
-    version: Literal[2] = 2
+    version: Literal[3] = 3
     verdict: Literal["pass", "fail"]
     checks: list[Check]
     diagnosis: Diagnosis | None = None
@@ -234,8 +235,15 @@ class Report(Findings):
 
 def load_report(path: Path) -> Report:
     """Reads and validates a report.json."""
-    # Version 2 only adds keys.
-    return load_record(path, Report, "Restore it, or run `verify` again.", lambda values: values.update(version=2))
+    return load_record(path, Report, "Restore it, or run `verify` again.", _migrate)
+
+
+def _migrate(values: dict[str, Any]) -> None:
+    """Later versions add keys, and version 3 takes the goal out of `trade_off`."""
+    values["version"] = 3
+    quantization = values.get("quantization")
+    if isinstance(quantization, dict) and "goal" not in quantization:
+        quantization["goal"] = take_goal(quantization.get("trade_off"))
 
 
 def reaches(evidence: Evidence, required: Evidence) -> bool:

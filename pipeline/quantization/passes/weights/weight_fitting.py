@@ -18,6 +18,7 @@ from pipeline.qdq.grid import Grid
 from pipeline.qdq.offsets.routes import OffsetRoutes
 from pipeline.qdq.placement.quantizers import layers_of
 from pipeline.quantization.base import Pass
+from pipeline.quantization.float_pass import FloatPass
 from pipeline.quantization.passes.weights.im2col import Im2colSamples
 from pipeline.quantization.passes.weights.layer_fit import FOLDS, fit_layer
 from pipeline.quantization.state import QuantizationState
@@ -65,26 +66,25 @@ class WeightFitting(Pass):
     It fits twice more, on the odd and on the even batches, so that the budget is judged on samples new to the weights.
     """
 
+    needs = ("scales",)
+    gives = ("weights",)
     standard_only = True
     part_switches = ("rounding", "bias")
 
     without: tuple[str, ...]
 
     def run(self, state: QuantizationState) -> None:
-        state.free_memory()
-        plan, techniques = state.plan, [name for name in self.part_switches if name not in self.without]
+        plan, evaluator, float_pass = state.plan, state.evaluator, state.observed.float_pass
+        assert float_pass is not None
+        evaluator.free_memory()
+        techniques = [name for name in self.part_switches if name not in self.without]
         jobs = {job.layer.name: job for job in _jobs(state, techniques)}
-        prepared = [
-            plan.decompose_rnn,
-            state.model.opset,
-            hash_arrays(state.divisors),
-            len(state.float_pass.sampler.source),
-        ]
-        keys = {name: [state.data_key, prepared, job.key()] for name, job in jobs.items()}
-        results = {name: known for name in jobs if (known := state.memo.load(LAYER_FIT, keys[name]))}
+        inputs = [evaluator.key, state.observed.model.digest, len(float_pass.sampler.source)]
+        keys = {name: [inputs, job.key()] for name, job in jobs.items()}
+        results = {name: known for name in jobs if (known := evaluator.memo.load(LAYER_FIT, keys[name]))}
         missing = {name: job for name, job in jobs.items() if name not in results}
-        for name, result in track(_fits(state, missing), "Fitting weights", len(missing)):
-            state.memo.store(LAYER_FIT, keys[name], result)
+        for name, result in track(_fits(float_pass, state.observed.divisors, missing), "Fitting weights", len(missing)):
+            evaluator.memo.store(LAYER_FIT, keys[name], result)
             results[name] = result
         fits = [state.fitted, *(Fitted() for _ in range(FOLDS))]
         for name in jobs:
@@ -92,13 +92,13 @@ class WeightFitting(Pass):
             for key, array in results[name].arrays.items():
                 number, _, part = key.partition(":")
                 fits[int(number)].arrays[part] = array
-        if techniques and state.data.batch_count > 1:
+        if techniques and evaluator.data.batch_count > 1:
             state.fold_fits = fits[1:]
         release_memory()
 
 
 def _jobs(state: QuantizationState, techniques: list[str]) -> Iterator[_FitJob]:
-    model, plan = state.equalized_model, state.plan
+    model, plan = state.observed.model, state.plan
     routes, users = OffsetRoutes(model, plan), plan.quantizer_users()
     for layer in layers_of(model, plan):
         if layer.is_matrix and plan.nodes[layer.name].quantized:
@@ -110,19 +110,17 @@ def _jobs(state: QuantizationState, techniques: list[str]) -> Iterator[_FitJob]:
             yield _FitJob(layer, data_grid, grid, limit, [] if is_fixed else techniques)
 
 
-def _fits(state: QuantizationState, jobs: dict[str, _FitJob]) -> Iterator[tuple[str, Measurement]]:
-    sampler = state.float_pass.sampler
+def _fits(float_pass: FloatPass, divisors: Arrays, jobs: dict[str, _FitJob]) -> Iterator[tuple[str, Measurement]]:
+    sampler = float_pass.sampler
 
     def fit(samples: Im2colSamples) -> tuple[str, Measurement]:
         return samples.layer.name, jobs[samples.layer.name].run(samples)
 
-    for names, recording in sampler.gather(list(jobs), state.float_pass.runner):
+    for names, recording in sampler.gather(list(jobs), float_pass.runner):
         # Results come in order, so a thread would idle behind a much larger neighbour.
         by_size = sorted(map(jobs.__getitem__, names), key=lambda job: -job.layer.depth)
         samples = (
-            Im2colSamples(
-                job.layer, recording, sampler.source.batch_count, state.divisors.get(job.layer.data), job.limit
-            )
+            Im2colSamples(job.layer, recording, sampler.source.batch_count, divisors.get(job.layer.data), job.limit)
             for job in by_size
         )
         release_memory()

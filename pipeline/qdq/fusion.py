@@ -1,0 +1,69 @@
+"""What TensorRT fuses behind a layer. Placement keeps Q/DQ out of it, and the estimate counts it as one kernel.
+
+Conv ──┬── Sigmoid ── Mul ──      An epilogue is a run of pointwise nodes with one input and one output.
+       └──────────────┘
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container
+
+from onnx import NodeProto
+
+from pipeline.core.graph.model import Model
+from pipeline.core.graph.operators import QDQ_OPS
+from pipeline.core.graph.traversal import input_dependent, value_reads
+
+
+class Dataflow:
+    """The nodes that read each activation. Q, DQ and Cast count as the tensors that they read."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        data = input_dependent(model, value_reads)
+        self.source: dict[str, str] = {}
+        self.nodes: list[NodeProto] = []
+        for node in model.nodes:
+            if node.op_type in (*QDQ_OPS, "Cast"):
+                self.source[node.output[0]] = self.tensor(node, 0)
+            elif not data.isdisjoint(node.output):
+                self.nodes.append(node)
+        self.outputs = {self.source.get(name, name) for name in model.output_names}
+        self.data_ports: dict[str, list[int]] = {}
+        self.readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
+        for node in self.nodes:
+            self.data_ports[node.name] = [port for port, name in enumerate(node.input) if name in data]
+            for port in self.data_ports[node.name]:
+                self.readers[self.tensor(node, port)].append((node, port))
+
+    def tensor(self, node: NodeProto, port: int) -> str:
+        """Returns the tensor that a port reads, seen through Q, DQ and Cast."""
+        return self.source.get(node.input[port], node.input[port])
+
+    def inputs(self, node: NodeProto) -> list[str]:
+        """Returns the activations that a node reads."""
+        return [self.tensor(node, port) for port in self.data_ports[node.name]]
+
+    def epilogue(self, first: NodeProto, ops: Container[str], is_free: Callable[[NodeProto], bool]) -> list[NodeProto]:
+        """Returns the longest run of free `ops` behind a node, of which nothing outside reads a middle tensor."""
+        run: list[NodeProto] = []
+        inside, complete = {first.output[0]}, 0
+        unread = Counter({first.output[0]: self.reader_count(first.output[0])})
+
+        def fuses(node: NodeProto) -> bool:
+            is_local = node.output[0] not in inside and inside.issuperset(self.inputs(node))
+            is_bias = node.op_type == "Add" and first.op_type == "MatMul" and not run
+            return is_local and (node.op_type in ops or is_bias) and is_free(node)
+
+        while node := next((each for tensor in unread for each, _ in self.readers[tensor] if fuses(each)), None):
+            run.append(node)
+            inside.add(node.output[0])
+            unread.subtract(self.inputs(node))
+            unread[node.output[0]] = self.reader_count(node.output[0])
+            unread = +unread
+            if len(unread) == 1:
+                complete = len(run)
+        return run[:complete]
+
+    def reader_count(self, tensor: str) -> int:
+        """Returns how often a tensor is read, by the caller too."""
+        return len(self.readers[tensor]) + (tensor in self.outputs)

@@ -1,0 +1,140 @@
+"""Measuring candidates against the float model on the calibration data, with each result remembered."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.errors import InputError
+from pipeline.core.files import hash_values
+from pipeline.core.graph.cost import Specs, multiply_adds, specs_for
+from pipeline.core.graph.model import Model
+from pipeline.core.graph.traversal import before_plugins
+from pipeline.core.options import Compute, TaskHints
+from pipeline.core.plan import Plan
+from pipeline.core.runtime.memo import Memo
+from pipeline.core.runtime.memory import release_memory
+from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.core.samples import Source
+from pipeline.data.recording import RecordedRunner
+from pipeline.qdq.fitted import Fitted
+from pipeline.qdq.write.render import render
+from pipeline.quantization.checkpoints import Checkpoints
+from pipeline.quantization.trials import TRIAL, Simulator
+from pipeline.tasks.consensus import task_for
+from pipeline.tasks.task import Task
+from pipeline.tasks.upstream import outputs_before_selection
+from pipeline.verify.measure.judge import Judge, Judgement
+
+# Threshold probes run on as many samples as cost this many multiply-adds, within the bounds. All three are chosen to
+# bound the time: a nano detector gets the fewest samples, and only small models get more.
+PROBE_MACS, FEWEST_PROBE_SAMPLES, MOST_PROBE_SAMPLES = 4e9, 12, 64
+MOST_JUDGED_SAMPLES = 512  # chosen: the standard error is then a few percent of the loss, and more only costs time
+# From this many multiply-adds a layer, integer GEMMs save more than their further nodes cost. Measured roughly.
+INTEGER_MACS = 5e6
+
+
+@dataclass
+class Evaluator:
+    """It knows no goal, so the plans for several types and GPUs share it."""
+
+    source: Model  # as the user gave it
+    model: Model  # with its rewrites
+    data: Source  # all calibration samples
+    hints: TaskHints
+    compute: Compute
+    memo: Memo
+
+    @cached_property
+    def specs(self) -> Specs:
+        """Every tensor's shape, for one feed."""
+        return specs_for(self.model, self.data.spread(1).batch(0).feed)
+
+    @cached_property
+    def macs(self) -> dict[str, int]:
+        return {node.name: multiply_adds(node, self.specs) for node in self.model.nodes}
+
+    @property
+    def probe_samples(self) -> int:
+        """How many samples a quick trial runs."""
+        return int(np.clip(PROBE_MACS / max(sum(self.macs.values()), 1), FEWEST_PROBE_SAMPLES, MOST_PROBE_SAMPLES))
+
+    @cached_property
+    def probe_judge(self) -> Judge:
+        """Scores candidates on a few samples."""
+        return self.judge_on(self.data.spread(self.probe_samples))
+
+    @cached_property
+    def budget_judge(self) -> Judge:
+        """Scores candidates on all samples, in the batches on which the weights are fitted."""
+        self.free_memory()
+        return self.judge_on(self.judged_data)
+
+    @cached_property
+    def judged_data(self) -> Source:
+        """The samples on which the budget is judged."""
+        return self.data.spread(MOST_JUDGED_SAMPLES)
+
+    @cached_property
+    def reference(self) -> RecordedRunner:
+        """The float model's judged outputs, which are computed once."""
+        return RecordedRunner(OnnxRunner(self.simulator.judged_part(self.source), device=self.compute.device))
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of what every measurement reads: the model before and after its rewrites, the samples, the device."""
+        return hash_values(self.source.digest, self.model.digest, self.data.fingerprint(), self.compute.digest())
+
+    @cached_property
+    def simulator(self) -> Simulator:
+        """Runs candidates as far as the last tensors that change smoothly with noise."""
+        outputs = outputs_before_selection(before_plugins(self.source)) if self.hints.decoder is None else None
+        is_kept = outputs is not None and all(name in self.model.producer for name in outputs)
+        layers = [macs for macs in self.macs.values() if macs]
+        on_integers = self.compute.device == "cpu" and sum(layers) >= INTEGER_MACS * len(layers)
+        return Simulator(self.compute, outputs if is_kept else None, on_integers)
+
+    @cached_property
+    def task(self) -> Task:
+        """How the judged outputs are read, decided once from all calibration samples."""
+        model, runner = self.simulator.judged_part(self.source), self.reference
+        if self.simulator.outputs is None:
+            return task_for(model, runner, self.data, self.hints)
+        try:
+            return task_for(model, runner, self.data, replace(self.hints, layout=None))
+        except InputError:  # the user's hints are about the model's own outputs
+            return task_for(model, runner, self.data, replace(self.hints, layout=None, task="raw"))
+
+    def judge_on(self, samples: Source) -> Judge:
+        """Returns a judge of candidates on these samples."""
+        return Judge(self.simulator.judged_part(self.source), self.reference, samples, self.task)
+
+    def simulator_from(self, base: Model, samples: int) -> Simulator:
+        """Returns a simulator for trials that leave the first layers of this float model as they are."""
+        batches = self.data.spread(samples).batch_count
+        checkpoints = Checkpoints(self.simulator.judged_part(base), self.macs, self.specs, batches, self.compute)
+        return replace(self.simulator, checkpoints=checkpoints)
+
+    def trial_key(self, name: object, plan: Plan, *fits: Fitted) -> list[object]:
+        """Returns all that a simulation of this plan reads."""
+        return [name, self.key, self.hints.digest(), plan.decisions_digest(), [each.digest() for each in fits]]
+
+    def trial(self, name: object, plan: Plan, fits: Sequence[Fitted], measure: Callable[[], Any]) -> Any:
+        """Returns what `measure` finds for this plan, or what it found earlier."""
+        return self.memo.value(TRIAL, self.trial_key(name, plan, *fits), measure)
+
+    def judge(self, plan: Plan, fits: Sequence[Fitted]) -> Judgement:
+        """Simulates a plan on all samples, on which the fits take turns."""
+
+        def simulate() -> dict[str, Any]:
+            judge = self.budget_judge
+            return asdict(judge.score_in_folds([self.simulator(render(self.model, plan, each)) for each in fits]))
+
+        return Judgement.from_json(self.trial("budget", plan, fits, simulate))
+
+    def free_memory(self) -> None:
+        """Drops the feeds that the probe judge holds."""
+        vars(self).pop("probe_judge", None)
+        release_memory()
