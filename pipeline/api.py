@@ -32,8 +32,8 @@ def _with_options_documented(function: Function) -> Function:
 
 
 @_with_options_documented
-def run(model: str | Path | ModelProto, *, out: str | Path | None = None, **options: Unpack[Keywords]) -> Report:
-    """Calibrates, quantizes, builds and verifies."""
+def run(model: str | Path | ModelProto, *, out: str | Path | None = None, **options: Unpack[Keywords]) -> Report | Any:
+    """Calibrates, quantizes, builds and verifies. For several GPUs, the result has a report for each in `releases`."""
     from pipeline.stages.given import as_file, recipe_with_data
     from pipeline.stages.run import run_command
 
@@ -44,8 +44,8 @@ def run(model: str | Path | ModelProto, *, out: str | Path | None = None, **opti
 @_with_options_documented
 def quantize(
     model: str | Path | ModelProto, *, out: str | Path | None = None, **options: Unpack[Keywords]
-) -> Quantized:
-    """Writes model.int8.onnx and plan.json."""
+) -> Quantized | Any:
+    """Writes model.int8.onnx and plan.json. For a list of GPUs, the result has one for each in `releases`."""
     from pipeline.stages.given import as_file, recipe_with_data
     from pipeline.stages.quantize import quantize_command
 

@@ -19,13 +19,8 @@ from pipeline.stages.goals import goal_for
 def placed(net, **options):
     recipe = make_recipe(**options)
     prepared = prepare(net.model())
-    return place(
-        prepared,
-        specs_for(prepared.model, net.feed()),
-        recipe.view(PlacementOptions),
-        goal_for(recipe),
-        recipe.precision,
-    )
+    specs = specs_for(prepared.model, net.feed())
+    return place(prepared, specs, recipe.view(PlacementOptions), goal_for(recipe), recipe.precision or "int8")
 
 
 def outputs(model, feeds):
@@ -53,6 +48,10 @@ class Job:
 
     def quantize(self, out="out", **options):
         return pipeline.quantize(self.model, calib=self.calib, out=self.folder / out, **options)
+
+    def on_11(self, out="out", **options):
+        """INT8 for a TensorRT that runs activations apart from their Conv, so that offsets and factors cost no time."""
+        return self.quantize(out, trt_version="11", precision="int8", **options)
 
     def sqnr(self, result):
         return sqnr(load_model(self.model), load_model(result.model), self.unseen)

@@ -46,7 +46,7 @@ def test_doctor_reaches_executed(backend):
 def test_the_demo_detector_passes_its_gate_on_the_engine(backend, runner, tmp_path, remainder):
     model, data = write_demo(tmp_path, calib=64, val=100)
     options = {"backend": backend, "runner": runner, "float": remainder, "require": "executed", "min_retention": 0.97}
-    report = pipeline.run(model, calib=data, val=data, out=tmp_path / "out", **options)
+    report = pipeline.run(model, calib=data, val=data, out=tmp_path / "out", precision="int8", **options)
     assert (report.verdict, report.evidence) == ("pass", "executed"), report.summary()
     assert report.engine_checks.speedup > 0
 

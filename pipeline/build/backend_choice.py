@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from pipeline.build import machine
 from pipeline.build.machine import EXTRAS, Gpu
-from pipeline.core.engine import BACKEND_TITLES, Backend
+from pipeline.core.engine import BACKEND_TITLES, Backend, BuildResult
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.options import BackendOptions
+from pipeline.core.speed_records import Goal
 from pipeline.core.target import Target
 
 FIRST_WITH_FP8 = (8, 9)  # Ada, the first architecture with FP8 Tensor Cores
@@ -15,6 +16,7 @@ FIRST_WITH_FP8 = (8, 9)  # Ada, the first architecture with FP8 Tensor Cores
 RTX_FP8_CAPABILITIES = ["8.9", "12.0", "12.1"]
 RTX_DEFAULT_CAPABILITIES = ((8, 0), (8, 6), (8, 9))  # and all from the next line on
 RTX_OPEN_ENDED_FROM = (12, 0)
+RTX_FLOAT_ONLY = (7, 5)  # it builds for Turing on request, and then runs every Conv in float
 
 
 def choose_backend(options: BackendOptions, target: Target, asked_to_build: bool = False) -> tuple[Backend | None, str]:
@@ -58,11 +60,28 @@ def why_not_runnable(backend: Backend, capabilities: Sequence[str] = ()) -> str 
         return gpu
     if not machine.is_installed(backend):
         return f"{BACKEND_TITLES[backend]} is not installed"
-    if capabilities:
-        covered = gpu.capability in map(_parse_capability, capabilities)
-    else:
-        covered = gpu.capability in RTX_DEFAULT_CAPABILITIES or gpu.capability >= RTX_OPEN_ENDED_FROM
-    return None if covered or backend == "tensorrt" else f"the TensorRT-RTX engine does not cover {gpu}"
+    covered = backend == "tensorrt" or rtx_covers(gpu.capability, capabilities)
+    return None if covered else f"the TensorRT-RTX engine does not cover {gpu}"
+
+
+def rtx_covers(capability: tuple[int, int], built_for: Sequence[str] = ()) -> bool:
+    """Whether a TensorRT-RTX engine for these compute capabilities, or for its default ones, runs on such a GPU."""
+    if built_for:
+        return capability in map(_parse_capability, built_for)
+    return capability in RTX_DEFAULT_CAPABILITIES or capability >= RTX_OPEN_ENDED_FROM
+
+
+def why_unsuitable(result: BuildResult, goal: Goal) -> str | None:
+    """Returns why an engine that was just built cannot run on the goal's GPU, or None if it can."""
+    if goal.gpu is None or goal.assumed or not result.built:
+        return None
+    if result.backend == "tensorrt-rtx":
+        covered = rtx_covers(goal.gpu.capability, result.compute_capabilities)
+        return None if covered else f"TensorRT-RTX's engine cannot run on {goal.gpu.title}"
+    present = machine.find_gpu()
+    if isinstance(present, Gpu) and present.capability != goal.gpu.capability:
+        return f"an engine for {present} cannot run on {goal.gpu.title}"
+    return None
 
 
 def _candidates(options: BackendOptions, target: Target) -> list[Backend]:

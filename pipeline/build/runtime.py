@@ -5,11 +5,13 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from pipeline.build import machine
 from pipeline.build.machine import EXTRAS, MODULES, install_advice
 from pipeline.core.engine import Backend
 from pipeline.core.errors import InputError, MachineError, one_line
+from pipeline.core.recipe import TrtVersion, trt_generation
 
 ERROR_SEVERITIES = ("INTERNAL_ERROR", "ERROR")
 KEPT_ERRORS = 8  # a chosen bound, so that an error message stays readable
@@ -90,6 +92,18 @@ def load_runtime(backend: Backend) -> Runtime:
         raise MachineError(f"TensorRT {runtime.version} is too old. Install 8.6 or later.")
     _bind_polygraphy(runtime)
     return runtime
+
+
+def installed_version() -> TrtVersion | None:
+    """Returns the generation of the installed classic TensorRT, or None if there is none that we know."""
+    if not machine.is_installed("tensorrt"):
+        return None
+    try:
+        import tensorrt
+    except (ImportError, OSError):  # the build says why
+        return None
+    found = trt_generation(str(tensorrt.__version__))
+    return next((version for version in get_args(TrtVersion) if version == found), None)
 
 
 def readable(message: str) -> str:

@@ -52,7 +52,7 @@ def _describe_plan(plan: Plan) -> list[str]:
     lines += [f"{found.technique}: {', '.join(found.nodes)}" for found in plan.rescalings]
     if shifted := [source for quantizer in plan.active_quantizers().values() for source in quantizer.offsets]:
         lines.append(f"offsets: {', '.join(shifted)}")
-    if (tried := plan.trade_off) and plan.goal.for_time:
+    if tried := plan.trade_off:
         lines.append(f"Planned for {plan.goal}. Estimated, against plain FP16:")
         lines += [
             f"  {each.label}: {tried.fp16_ms / each.estimated_ms:.2f} times{', chosen' * each.chosen}"

@@ -9,14 +9,15 @@ from typing import Any, Literal, TypedDict
 from pipeline.core.recipe import (
     PUBLIC_NAMES,
     Evidence,
+    FloatType,
     Granularity,
     HeadLayout,
     Method,
+    PrecisionChoice,
     Preprocess,
     Recipe,
     Resize,
     TaskName,
-    TrtVersion,
 )
 
 # A path, an array, a dict of arrays, image paths, or any iterable of batches.
@@ -49,8 +50,8 @@ class Keywords(TypedDict, total=False):
     calibrator: Any
     target: str | Path
     effort: Literal["fast", "standard"]
-    precision: Literal["int8", "fp8"]
-    float: Literal["fp32", "fp16"]
+    precision: PrecisionChoice
+    float: FloatType
     fp32: str | Sequence[str]
     weight_method: Literal["max", "mse"]
     granularity: Granularity
@@ -60,8 +61,8 @@ class Keywords(TypedDict, total=False):
     thresholds: str | Path
     plan: str | Path
     overrides: Sequence[Mapping[str, Any]]
-    gpu: str | Path
-    trt_version: TrtVersion | int | builtins.float
+    gpu: str | Path | Sequence[str | Path]
+    trt_version: str | int | builtins.float
     batch: int
     tune: bool
     task: TaskName

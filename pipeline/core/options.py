@@ -16,6 +16,7 @@ from pipeline.core.recipe import (
     HeadLayout,
     Method,
     Override,
+    PrecisionChoice,
     Preprocess,
     Resize,
     TaskName,
@@ -145,7 +146,7 @@ class BackendOptions(Options):
     backend: Literal["auto", "tensorrt", "tensorrt-rtx", "simulate"]
     require: Evidence
     compute_capability: tuple[str, ...]
-    precision: Literal["int8", "fp8"]
+    precision: PrecisionChoice | None
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,7 @@ def _identity(name: str, value: Any) -> Any:
     """Returns JSON values that change whenever the option could lead to another result."""
     if value is None or name in WITHOUT_EFFECT_ON_RESULTS:
         return None
-    if name in USER_CODE or name == "tune":
+    if name in USER_CODE or (name == "tune" and value):
         return uuid.uuid4().hex  # user code may read any file, and timings change: neither is ever reused
     if name == "target":
         return load_target(value).model_dump()

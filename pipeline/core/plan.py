@@ -8,6 +8,7 @@ from pydantic import Field
 from pipeline.core.files import hash_values
 from pipeline.core.formats import Record
 from pipeline.core.graph.operators import WEIGHTED_OPS
+from pipeline.core.recipe import FloatType
 from pipeline.core.speed_records import Goal, TradeOff
 from pipeline.core.target import Scheme, Target
 from pipeline.core.wording import counted
@@ -40,10 +41,7 @@ class Quantizer(Record):
     zero_point: int | list[int] = 0
     offsets: dict[str, int] = Field(default_factory=dict)  # steps subtracted upstream, and added back in biases
     padded_readers: list[str] = Field(default_factory=list)  # Convs whose padding moves before Q, to read an offset
-
-    def without_offsets(self) -> "Quantizer":
-        """Returns a copy that has no offsets, for an estimate of time."""
-        return self.model_copy(update={"offsets": {}, "padded_readers": []})
+    factored: bool = False  # a Conv's weight: written under one scale, with the channels' factors behind the Conv
 
 
 class NodePlan(Record):
@@ -84,10 +82,10 @@ class Sensitivity(Record):
 
 
 class SearchStep(Record):
-    """One step of the fallback search: a fusion group moved to float, or back to the quantized type."""
+    """One step of the fallback search: a fusion group moved to float, a quantizer given offsets, or either undone."""
 
-    action: Literal["to float", "given back"]
-    group: str
+    action: Literal["to float", "offset", "given back"]
+    group: str  # or the quantizer
     reason: str
     retention_before: float
     retention_after: float
@@ -140,7 +138,6 @@ class Plan(Record):
     target: Target
     goal: Goal = Field(default_factory=Goal)
     rewrites: list[str] = Field(default_factory=list)  # from the float model to the one whose nodes are named here
-    fallback_type: Literal["fp32", "fp16"] = "fp32"  # of the layers that the search leaves unquantized
     input_shapes: dict[str, list[list[int]]] = Field(default_factory=dict)  # min, opt and max from calibration
     arrays_digest: str | None = None  # of the fitted weights in the file beside the plan
     search: Search | None = None
@@ -157,12 +154,17 @@ class Plan(Record):
         return "fp8" if self.target.activations.dtype == "fp8" else "int8"
 
     @property
-    def float_type(self) -> Literal["fp32", "fp16"]:
+    def float_type(self) -> FloatType:
         return self.goal.float_type
 
     @property
     def precisions(self) -> set[Precision]:
         return {node.precision for node in self.flattened().nodes.values()}
+
+    @property
+    def shipped_precision(self) -> Precision:
+        """The quantized type, or the float type where nothing is quantized."""
+        return self.quantized_precision if self.quantized_precision in self.precisions else self.float_type
 
     @property
     def movable_groups(self) -> list[str]:
@@ -244,16 +246,16 @@ class Plan(Record):
                 node.rule, node.reason = reason
 
     def move_to_float(self, moves: Mapping[str, Reason]) -> None:
-        """Moves nodes or fusion groups to `fallback_type`. What FP16 cannot hold goes to FP32, or stays there."""
+        """Moves nodes or fusion groups to the float type. What FP16 cannot hold goes to FP32, or stays there."""
         for name, node in self.nodes.items():
             reason = moves.get(name) or moves.get(node.group or "")
-            needs_fp32 = node.precision == "fp32" and self.fallback_type == "fp16"
+            needs_fp32 = node.precision == "fp32" and self.float_type == "fp16"
             if reason and node.precision != "unchanged" and not needs_fp32:
-                node.precision = "fp32" if node.wide else self.fallback_type
+                node.precision = "fp32" if node.wide else self.float_type
                 node.rule, node.reason = reason
 
     def with_floats(self, groups: Iterable[str]) -> "Plan":
-        """Returns a copy for a trial, with these fusion groups in `fallback_type`."""
+        """Returns a copy for a trial, with these fusion groups in the float type."""
         trial = self.copy_for_trial()
         trial.move_to_float(dict.fromkeys(groups, ("search", "")))
         return trial

@@ -50,11 +50,12 @@ def _from_version_2(values: dict[str, Any]) -> None:
     """Version 2 has its goal in `trade_off`, and a fixed chain of rewrites."""
     goal = take_goal(values.get("trade_off")) | {"float_type": values.pop("float_type", "fp32")}
     is_fp8 = '"dtype": "fp8"' in json.dumps(values.get("target"))
-    opset = 19 if goal["float_type"] == "fp16" or goal.get("for_time") or is_fp8 else 13
+    opset = 19 if goal["float_type"] == "fp16" or goal.get("assumed") is False or is_fp8 else 13
     rewrites = ["strip-qdq", "fp32", f"opset-{opset}", "fold-constants", "fold-into-layers"]
     for key, rewrite in (("as_matmuls", "matmuls"), ("decompose_rnn", "unroll-rnn")):
         if values.pop(key, False):
             rewrites.append(rewrite)
+    values.pop("fallback_type", None)  # each node has its own precision
     values.update(version=3, goal=goal, rewrites=rewrites)
     bodies = values.get("bodies")
     for body in bodies.values() if isinstance(bodies, dict) else ():

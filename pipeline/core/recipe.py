@@ -3,6 +3,7 @@
 Imports stay light here, because `--help` reads it.
 """
 
+import re
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -27,6 +28,8 @@ HeadLayout = Literal[
     "paddle",
 ]
 TrtVersion = Literal["8.6", "10", "11", "rtx"]
+PrecisionChoice = Literal["auto", "int8", "fp8", "fp16"]
+FloatType = Literal["fp32", "fp16"]
 TaskName = Literal["detect", "segment", "pose", "obb", "semantic", "restore", "classify", "embed", "raw"]
 View = TypeVar("View")
 OptionGroup = Literal[
@@ -91,8 +94,12 @@ class Recipe:
 
     target: str = _option("quantize", "A runtime's policy: a built-in name or a TOML file.", "tensorrt", "NAME")
     effort: Literal["fast", "standard"] = _option("quantize", "`fast` is thresholds only.", "standard")
-    precision: Literal["int8", "fp8"] = _option("quantize", "The quantized type.", "int8")
-    float_type: Literal["fp32", "fp16"] = _option("quantize", "The type of the non-quantized layers.", "fp32")
+    precision: PrecisionChoice | None = _option(
+        "quantize", "`auto` ships the fastest that passes. [default: auto, or int8 where the GPU is assumed]"
+    )
+    float_type: FloatType | None = _option(
+        "quantize", "The type of the non-quantized layers. [default: fp16 for TensorRT on a GPU]"
+    )
     fp32: tuple[str, ...] = _option("quantize", "Keep nodes of this name or operator type in FP32.", (), "PATTERN")
     weight_method: Literal["max", "mse"] = _option("quantize", "Weight thresholds.", "max")
     granularity: Granularity | None = _option("quantize", "Weight scales. [default: the target's]")
@@ -103,10 +110,15 @@ class Recipe:
     plan: Path | None = _option("quantize", "Replay this plan.json; needs no data.", metavar="FILE")
     overrides: tuple[Override, ...] = _option("quantize", "", ())
 
-    gpu: str | None = _option(
-        "speed", "Plan for time on this GPU: a name such as rtx3090, auto, or a TOML file.", metavar="NAME"
+    gpu: tuple[str, ...] = _option(
+        "speed",
+        "A name such as rtx3090, or a TOML file. Repeat for a release each. [default: this machine's]",
+        (),
+        "NAME",
     )
-    trt_version: TrtVersion | None = _option("speed", "The TensorRT that will run the engine. [default: 10]")
+    trt_version: TrtVersion | None = _option(
+        "speed", "The TensorRT that will run the engine. [default: the installed one, or 10]"
+    )
     batch: int | None = _option("speed", "The batch to plan, estimate and tune for. [default: the opt shape's]", ge=1)
     tune: bool = _option("speed", "Time the best plans on this machine's GPU, and keep the fastest.", False)
     task: TaskName | None = _option("budget", "How outputs are judged. [default: from the model]")
@@ -166,11 +178,6 @@ class Recipe:
                 values[wanted.name] = getattr(self, wanted.name)
         return kind(**values)
 
-    @property
-    def keeps_quantizing(self) -> bool:
-        """Whether an estimate alone may not leave the whole model in float: the user chose a type, or will time it."""
-        return self.tune or self.gpu is None or "precision" in self.given_options
-
 
 # The sections and single options that `verify` takes.
 VERIFY_OPTIONS = (
@@ -179,3 +186,11 @@ VERIFY_OPTIONS = (
 )
 # `float` cannot name a field without hiding the type from the fields below it.
 PUBLIC_NAMES = {"float_type": "float"}
+
+
+def trt_generation(version: str) -> str:
+    """Returns "10" for 10.16.1 and the like, and any other text in lower case."""
+    text = version.strip().lower()
+    if found := re.fullmatch(r"v?(8\.6|10|11)(\.(\d+|x))*(\.?post\d+)?", text):
+        return found[1]
+    return "8.6" if text == "8" else text

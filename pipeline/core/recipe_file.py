@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from pipeline.core.errors import InputError
 from pipeline.core.files import given_path
 from pipeline.core.formats import check_version, describe_invalid
-from pipeline.core.recipe import PUBLIC_NAMES, Override, Recipe
+from pipeline.core.recipe import PUBLIC_NAMES, Override, Recipe, trt_generation
 from pipeline.core.toml_file import read_toml
 
 RECIPE_VERSION = 1
@@ -40,10 +40,6 @@ def make_recipe(config: Path | str | None = None, **options: Any) -> Recipe:
     recipe = dataclasses.replace(recipe, given_options=frozenset(values))
     if "percentile" in recipe.given_options and not recipe.method:
         recipe = dataclasses.replace(recipe, method="percentile")
-    if recipe.tune and not recipe.gpu:
-        recipe = dataclasses.replace(recipe, gpu="auto")
-    if recipe.gpu and "float_type" not in recipe.given_options:
-        recipe = dataclasses.replace(recipe, float_type="fp16")
     for override in recipe.overrides:
         if (override.node is None) == (override.tensor is None):
             raise InputError("Each of `overrides` needs either `node` or `tensor`, to say what it applies to.")
@@ -97,9 +93,11 @@ def _normalized(options: Mapping[str, Any]) -> dict[str, Any]:
             value = SEPARATORS[name].join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         elif name in FIELDS and get_origin(FIELDS[name].type) is tuple and not isinstance(value, list | tuple):
             value = [value]
-        if name == "compute_capability":
+        if name in ("compute_capability", "gpu"):
             value = [str(item) for item in value]
-        values[name] = str(value) if name in ("target", "gpu", "trt_version") else value
+        elif name == "trt_version":
+            value = trt_generation(str(value))
+        values[name] = str(value) if name == "target" else value
     return values
 
 
@@ -117,10 +115,9 @@ def _read_recipe(path: Path) -> dict[str, Any]:
 
     for table in _tables(values):
         for name, value in table.items():
-            names_file = name in ("metric", "decoder", "calibrator", "target", "gpu") and re.search(
-                r"\.py:|\.toml$", str(value)
-            )
-            if names_file or _is_path(name):
+            if name == "gpu" and isinstance(value, list):
+                table[name] = [resolved(item) if item.endswith(".toml") else item for item in value]
+            elif _is_path(name) or (name in REFERENCES and re.search(r"\.py:|\.toml$", str(value))):
                 table[name] = resolved(value)
     return values
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from pipeline.core.formats import Record
-from pipeline.core.recipe import TrtVersion
+from pipeline.core.recipe import FloatType, TrtVersion
 
 MIN_USEFUL_SPEEDUP = 1.05  # a chosen bound: a smaller gain is near timing noise, and does not justify INT8's error
 
@@ -25,6 +25,11 @@ class GpuSheet(Record):
     bandwidth_gbs: float = Field(gt=0)
     source: str = ""
 
+    @property
+    def capability(self) -> tuple[int, int]:
+        major, minor = self.compute_capability.split(".")
+        return int(major), int(minor)
+
     def operations_per_second(self, arithmetic: str) -> float:
         """Returns the peak rate for a type, or for "dp4a": INT8 on CUDA cores. FP8 and TF32 may be missing."""
         rates = {
@@ -41,13 +46,19 @@ class Goal(Record):
     """What a plan is made for."""
 
     gpu: GpuSheet | None = None  # None where the model is not for TensorRT on a GPU
-    for_time: bool = False  # otherwise accuracy comes first, and the GPU is an example
+    assumed: bool = False  # for the reports: the GPU was neither named nor found
     trt_version: TrtVersion = "10"
     batch: int | None = None  # the planner puts the opt shape's in the place of None
-    float_type: Literal["fp32", "fp16"] = "fp32"  # of the non-quantized layers
+    float_type: FloatType = "fp32"  # of the non-quantized layers
 
     def __str__(self) -> str:
-        return f"{self.gpu and self.gpu.title}, TensorRT {self.trt_version}, batch {self.batch}"
+        gpu = f"{self.gpu.title}{' (assumed)' * self.assumed}" if self.gpu else "no GPU"
+        return f"{gpu}, {trt_title(self.trt_version)}, batch {self.batch}"
+
+
+def trt_title(version: str) -> str:
+    """Returns a generation's name, such as "TensorRT 10"."""
+    return "TensorRT-RTX" if version == "rtx" else f"TensorRT {version}"
 
 
 def take_goal(trade_off: Any) -> dict[str, Any]:
@@ -55,7 +66,7 @@ def take_goal(trade_off: Any) -> dict[str, Any]:
     if not isinstance(trade_off, dict):
         return {}
     goal = {key: trade_off.pop(key) for key in ("gpu", "trt_version", "batch") if key in trade_off}
-    return goal | {"for_time": trade_off.pop("planned", False)}
+    return goal | {"assumed": not trade_off.pop("planned", False)}
 
 
 class TimeEstimate(Record):
@@ -64,7 +75,7 @@ class TimeEstimate(Record):
     gpu: str
     runtime: str
     batch: int
-    planned: bool  # --gpu named this GPU; otherwise it is an example
+    planned: bool  # this GPU was named or found; otherwise it is assumed
     ms: float
     fp16_ms: float  # of the same model, all in FP16
     kernels: int
@@ -77,15 +88,24 @@ class TimeEstimate(Record):
         """The estimated speed, as a multiple of plain FP16's."""
         return self.fp16_ms / self.ms
 
+    @property
+    def place(self) -> str:
+        """The GPU, runtime and batch, in words."""
+        return f"{self.gpu}{'' if self.planned else ' (assumed)'}, {self.runtime}, batch {self.batch}"
+
     def headline(self) -> str:
         """Returns the estimate as a sentence."""
-        where = f"{self.gpu}, {self.runtime}, batch {self.batch}"
         times = f"{self.ms:.3g} ms against {self.fp16_ms:.3g}"
-        return f"{self.speedup:.2f} times plain FP16 on {where} ({times}). {self.advice}".rstrip()
+        return f"{against_fp16(self.speedup)}, by estimate ({times}). {self.advice}".rstrip()
 
     def breakdown(self) -> str:
         """Returns where the time goes, as shares."""
-        return f"on {self.runtime}: " + ", ".join(f"{name} {ms / self.ms:.0%}" for name, ms in self.parts.items())
+        return ", ".join(f"{name} {ms / self.ms:.0%}" for name, ms in self.parts.items())
+
+
+def against_fp16(speedup: float) -> str:
+    """Returns a speed-up in words, which say so where it is none."""
+    return f"{'SLOWER than plain FP16: ' * (round(speedup, 2) < 1)}{speedup:.2f} times FP16's speed"
 
 
 class TriedPlan(Record):
@@ -106,9 +126,10 @@ class TradeOff(Record):
     measured_on: str = ""  # the GPU and builder, where --tune ran
 
     def add(self, tried: TriedPlan) -> None:
-        """Lists a plan. One that has the same time as an earlier one is that plan, and completes its entry."""
-        for earlier in self.plans:
-            if earlier.estimated_ms == tried.estimated_ms:
+        """Lists a plan. One with an earlier one's time, and no other accuracy, is that plan and completes its entry."""
+        for earlier in reversed(self.plans):
+            is_alike = None in (earlier.retention, tried.retention) or earlier.retention == tried.retention
+            if earlier.estimated_ms == tried.estimated_ms and is_alike:
                 earlier.retention = earlier.retention if tried.retention is None else tried.retention
                 earlier.measured_ms = tried.measured_ms or earlier.measured_ms
                 earlier.chosen = earlier.chosen or tried.chosen

@@ -11,7 +11,7 @@ from pipeline.quantization.state import QuantizationState
 # What passes leave in the state for later ones.
 Product = Literal[
     "placement", "statistics", "quantizers", "factors", "harm", "offsets", "scales", "weights", "float types",
-    "judgement", "fallback", "precisions",
+    "judgement", "error shares", "refined scales", "fallback", "precisions",
 ]  # fmt: skip
 Products = tuple[Product, ...]
 

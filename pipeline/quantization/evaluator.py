@@ -20,7 +20,7 @@ from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Source
 from pipeline.data.recording import RecordedRunner
 from pipeline.qdq.fitted import Fitted
-from pipeline.qdq.write.render import render
+from pipeline.qdq.write.render import as_computed, render
 from pipeline.quantization.checkpoints import Checkpoints
 from pipeline.quantization.trials import TRIAL, Simulator
 from pipeline.tasks.consensus import task_for
@@ -130,7 +130,8 @@ class Evaluator:
 
         def simulate() -> dict[str, Any]:
             judge = self.budget_judge
-            return asdict(judge.score_in_folds([self.simulator(render(self.model, plan, each)) for each in fits]))
+            models = (as_computed(render(self.model, plan, each), plan) for each in fits)
+            return asdict(judge.score_in_folds([self.simulator(model) for model in models]))
 
         return Judgement.from_json(self.trial("budget", plan, fits, simulate))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pipeline.calibrators.observe import Listener, Observation
 from pipeline.core.graph.model import Model
 from pipeline.core.options import Compute, Options, PlacementOptions, SpeedOptions, TaskHints
-from pipeline.core.plan import Plan, QuantizedType
+from pipeline.core.plan import QUANTIZED, Plan, Precision
 from pipeline.core.runtime.memo import Memo
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
@@ -14,9 +14,10 @@ from pipeline.core.speed_records import MIN_USEFUL_SPEEDUP, Goal, TradeOff
 from pipeline.core.stats import Stats
 from pipeline.qdq.placement.place import place
 from pipeline.qdq.placement.quantizers import keep_trained
-from pipeline.qdq.prepare.opset import HALF_AND_FP8_OPSET, PER_CHANNEL_OPSET
+from pipeline.qdq.prepare.opset import opset_for
 from pipeline.qdq.prepare.prepared import Prepared
 from pipeline.qdq.prepare.rewrites import prepare
+from pipeline.qdq.write.one_scale import factor_weight_scales
 from pipeline.quantization.base import Pass
 from pipeline.quantization.evaluator import Evaluator
 from pipeline.quantization.passes.control_flow import outside_bodies
@@ -48,31 +49,32 @@ class Planner:
     collect_stats: Callable[[Model, list[Observation], Listener | None], list[Stats]]  # the stage's, which are cached
     memo: Memo
 
-    def plan(self, goal: Goal, precisions: Sequence[QuantizedType]) -> QuantizationState:
-        """Returns the fastest plan. It has one type: before Blackwell, TensorRT refuses a mix of INT8 and FP8."""
-        planner = outside_bodies(self)
-        needs_19 = goal.float_type == "fp16" or goal.for_time or "fp8" in precisions
-        prepared = prepare(
-            self.source, self.options.decompose_rnn, HALF_AND_FP8_OPSET if needs_19 else PER_CHANNEL_OPSET
-        )
-        evaluator = Evaluator(
-            self.source, prepared.model, self.data, self.options.hints, self.options.compute, self.memo
-        )
-        estimator = Estimator(prepared.model, evaluator.specs, goal, self.options.speed)
-        kinds = precisions[:1] if prepared.trained else precisions
-        plans = [planner._placed(prepared, evaluator, estimator, kind) for kind in kinds]
-        states = [
-            QuantizationState(planner, evaluator, estimator, prepared.model, plan, Observed(prepared.model))
-            for plan in plans
-        ]
+    def plan(self, goal: Goal, precisions: Sequence[Precision]) -> QuantizationState:
+        """Returns the fastest plan that meets the budget, in one of these precisions.
+
+        It has one quantized type: before Blackwell, TensorRT refuses a mix of INT8 and FP8.
+        """
+        options, planner = self.options, outside_bodies(self)
+        prepared = prepare(self.source, options.decompose_rnn, opset_for(goal, "fp8" in precisions))
+        model = prepared.model
+        evaluator = Evaluator(self.source, model, self.data, options.hints, options.compute, self.memo)
+        estimator = Estimator(model, evaluator.specs, goal, options.speed)
+        kinds = [kind for kind in precisions if kind in QUANTIZED] or precisions
+        states = []
+        for kind in kinds[:1] if prepared.trained else kinds:
+            plan = planner._placed(prepared, evaluator, estimator, kind)
+            states.append(QuantizationState(planner, evaluator, estimator, plan, Observed(model), "fp16" in precisions))
         return _fastest(states) if len(states) > 1 else _finished(states[0])
 
-    def _placed(self, prepared: Prepared, evaluator: Evaluator, estimator: Estimator, kind: QuantizedType) -> Plan:
+    def _placed(self, prepared: Prepared, evaluator: Evaluator, estimator: Estimator, kind: Precision) -> Plan:
         plan = place(prepared, evaluator.specs, self.options.placement, estimator.goal, kind)
         plan.model_digest = self.source.digest
         if plan.goal.gpu:
             plan.trade_off = TradeOff(fp16_ms=estimator.fp16_milliseconds(plan))
-        keep_trained(prepared.model, plan, prepared.trained)
+        if kind in QUANTIZED:
+            keep_trained(prepared.model, plan, prepared.trained)
+        if estimator.generation.per_channel_conv_writes_fp32 and plan.float_type == "fp16":
+            factor_weight_scales(plan)
         # A pattern that matches nothing must fail now, not after calibration.
         settings_by_quantizer(plan, self.options.placement.overrides)
         return plan
@@ -81,7 +83,7 @@ class Planner:
 def _finished(state: QuantizationState) -> QuantizationState:
     """Runs the passes."""
     plan = state.plan
-    state.record_trial(f"all {plan.quantized_precision.upper()}", plan)
+    state.record_trial(f"all {plan.shipped_precision.upper()}", plan)
     for step in state.planner.passes:
         if step.applies(state):
             step.run(state)

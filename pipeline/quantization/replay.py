@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 from pipeline.core.errors import InputError
 from pipeline.core.graph.bodies import as_model, bodies_of, hoisted
@@ -12,7 +12,7 @@ from pipeline.core.options import Options
 from pipeline.core.output_folder import PLAN_ARRAYS
 from pipeline.core.plan import NodePlan, Plan, QuantizingRule
 from pipeline.core.plan_file import load_plan
-from pipeline.core.recipe import Override
+from pipeline.core.recipe import FloatType, Override, PrecisionChoice
 from pipeline.core.runtime.progress import log
 from pipeline.core.target import load_target
 from pipeline.qdq.fitted import Fitted
@@ -27,8 +27,8 @@ class ReplayOptions(Options):
 
     fp32: tuple[str, ...]
     target: str
-    precision: Literal["int8", "fp8"]
-    float_type: Literal["fp32", "fp16"]
+    precision: PrecisionChoice | None
+    float_type: FloatType | None
     overrides: tuple[Override, ...]
     given_options: frozenset[str]
 
@@ -73,10 +73,15 @@ def _check_options(plan: Plan, path: Path, options: ReplayOptions) -> None:
     """Refuses options that contradict the plan. The recipe that made the plan may come with it."""
     for name, flag, given, planned in (
         ("float_type", "--float", options.float_type, plan.float_type),
-        ("precision", "--precision", options.precision, plan.quantized_precision),
+        (
+            "precision",
+            "--precision",
+            options.precision,
+            plan.quantized_precision if plan.quantizers else plan.float_type,
+        ),
         ("target", "--target", load_target(options.target).name, plan.target.name),
     ):
-        if name in options.given_options and given != planned:
+        if name in options.given_options and given not in (planned, "auto"):
             raise InputError(f"{path} is for {flag} {planned}, not {given}. Drop {flag}, or quantize without --plan.")
     if options.overrides:
         log.warning("The overrides have no effect with --plan, which is replayed as it stands. Edit %s instead.", path)

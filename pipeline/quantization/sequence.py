@@ -8,6 +8,7 @@ from pipeline.quantization.passes.budget import BudgetCheck
 from pipeline.quantization.passes.calibration import Calibration, NonFiniteTensors, SplitSharedScales
 from pipeline.quantization.passes.control_flow import Bodies, BodyFallback
 from pipeline.quantization.passes.equalization import Equalization
+from pipeline.quantization.passes.error_shares import ErrorShares
 from pipeline.quantization.passes.fallback import FallbackSearch
 from pipeline.quantization.passes.fp16 import Fp16Precision, Fp16Range
 from pipeline.quantization.passes.fp32_islands import Fp32Islands
@@ -18,6 +19,7 @@ from pipeline.quantization.passes.ranges import ChannelRanges
 from pipeline.quantization.passes.scales import Scales
 from pipeline.quantization.passes.sensitivity import AccumulatedError
 from pipeline.quantization.passes.slow_layers import FloatIfFaster, SlowLayers
+from pipeline.quantization.passes.threshold_search import ThresholdSearch
 from pipeline.quantization.passes.thresholds import ClipWeights
 from pipeline.quantization.passes.tuning import Tuning
 from pipeline.quantization.passes.weights.weight_fitting import WeightFitting
@@ -40,6 +42,8 @@ PASSES: list[type[Pass]] = [
     Fp16Range,
     Fp16Precision,
     BudgetCheck,
+    ErrorShares,
+    ThresholdSearch,
     FallbackSearch,
     BodyFallback,
     FloatIfFaster,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from pipeline.core.graph.model import Model
+from pipeline.core.options import Budget
 from pipeline.core.plan import Plan, Quantizer
 from pipeline.core.recipe import Override
 from pipeline.core.samples import Arrays
@@ -38,21 +39,35 @@ class Observed:
 
 
 @dataclass
+class Harm:
+    """What probes showed of each part's effect on the model's outputs."""
+
+    clip_weights: dict[str, float] = field(default_factory=dict)  # by quantizer: clipping's harm over rounding's
+    rounding_shares: dict[str, float] = field(default_factory=dict)  # by quantizer: roughly, of the output error
+    error_shares: dict[str, float] = field(default_factory=dict)  # by fusion group, where the budget is missed
+
+
+@dataclass
 class QuantizationState:
     """A plan in the making. Passes edit it, and add fitted arrays."""
 
     planner: "Planner"
     evaluator: Evaluator
     estimator: Estimator
-    model: Model  # the float model with its rewrites, from which the plan is rendered
     plan: Plan
     observed: Observed
+    may_stay_float: bool  # nothing is quantized, if that is faster within the budget
     fitted: Fitted = field(default_factory=Fitted)
     fold_fits: list[Fitted] = field(default_factory=list)  # weights fitted without the batches of each fold
     overrides: dict[str, Override] = field(default_factory=dict)  # by quantizer
-    clip_weights: dict[str, float] = field(default_factory=dict)  # by quantizer: clipping's harm over rounding's
-    rounding_shares: dict[str, float] = field(default_factory=dict)  # by quantizer: roughly, of the output error
+    harm: Harm = field(default_factory=Harm)
+    spare_offsets: dict[str, Quantizer] = field(default_factory=dict)  # they cost time, so only the search takes them
     judgement: Judgement | None = None  # of the current plan, on all samples
+
+    @property
+    def model(self) -> Model:
+        """The float model with its rewrites, from which the plan is rendered."""
+        return self.evaluator.model
 
     def as_shipped(self, plan: Plan) -> Plan:
         """Returns a copy of a plan, with what keeps its FP32 layers in FP32."""
@@ -64,6 +79,10 @@ class QuantizationState:
         """Simulates a plan on all samples, each with weights that were not fitted on it."""
         fits = [self.fitted.with_weights_of(fold) for fold in self.fold_fits]
         return self.evaluator.judge(self.as_shipped(plan), fits or [self.fitted])
+
+    def misses(self, budget: Budget) -> bool:
+        """Whether the plan was judged, and is outside the budget."""
+        return self.judgement is not None and not self.judgement.meets(budget)
 
     def milliseconds(self, plan: Plan) -> float:
         """Returns a plan's estimated time, as it would ship."""

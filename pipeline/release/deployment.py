@@ -49,7 +49,7 @@ class Deployment(Record):
     model: str | None
     engine: BuiltEngine | None = None
     runtime: str = "tensorrt"
-    planned_for: str | None = None  # the GPU and the TensorRT of --gpu
+    planned_for: str | None = None  # the GPU, the TensorRT and the batch of its goal
     inputs: list[Binding]
     outputs: list[Binding]
     profiles: list[Profile] = Field(default_factory=list)
@@ -77,7 +77,7 @@ def describe_interface(
         name=name,
         model=MODEL,
         runtime=plan.target.runtime if plan else "tensorrt",
-        planned_for=str(plan.goal) if plan and plan.goal.for_time else None,
+        planned_for=str(plan.goal) if plan and plan.goal.gpu else None,
         inputs=list(map(Binding.of, model.inputs)),
         outputs=[Binding.of(spec if spec.shape is not None else model.specs[spec.name]) for spec in model.outputs],
     )

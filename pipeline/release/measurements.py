@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,20 +18,27 @@ FORMAT, VERSION = "trt-pipeline-measurement", 1
 class MeasurementCache(Memo):
     """A Memo on disk. A file that is damaged or half written fails its checksum, and is measured again."""
 
-    def __init__(self, folder: Path, reused: Counter[str]) -> None:
-        self._folder, self._reused = folder, reused
+    def __init__(self, folders: Sequence[Path], reused: Counter[str]) -> None:
+        """It writes to the first folder, and reads from all."""
+        self._folder, self._folders, self._reused = folders[0], folders, reused
         self._used: set[Path] = set()
 
     def load(self, kind: str, key: object) -> Measurement | None:
-        path = self._path(kind, key)
-        with suppress(InputError):
-            header, arrays = load_arrays(path, FORMAT, VERSION)
-            if header.get("name") == path.name:
-                if path not in self._used:
+        own = self._path(kind, key)
+        for path in (folder / own.name for folder in self._folders):
+            with suppress(InputError):
+                header, arrays = load_arrays(path, FORMAT, VERSION)
+                if header.get("name") != path.name:
+                    continue
+                if own not in self._used:
                     self._reused[kind] += 1
-                self._used.add(path)
-                os.utime(path)
-                return Measurement(header["value"], arrays)
+                result = Measurement(header["value"], arrays)
+                if path == own:
+                    self._used.add(path)
+                    os.utime(path)
+                else:
+                    self.store(kind, key, result)
+                return result
         return None
 
     def store(self, kind: str, key: object, result: Measurement) -> None:

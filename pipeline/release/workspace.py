@@ -10,7 +10,7 @@ Nothing in the folder changes before `publish`.
 import errno
 import json
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -36,10 +36,11 @@ class Workspace:
     """A locked output folder with a staging area.
 
     `inputs` are the files that the command reads (None is skipped). Those that are in `out` are never lost.
+    `siblings` are other output folders, whose caches it may read.
     """
 
-    def __init__(self, out: Path, inputs: Iterable[Path | None] = ()) -> None:
-        self.out = Path(out)
+    def __init__(self, out: Path, inputs: Iterable[Path | None] = (), siblings: Sequence[Path] = ()) -> None:
+        self.out, self.siblings = Path(out), siblings
         self.hash = Hasher()
         self.times = StageTimes()
         self.reused = self.times.reused_stages
@@ -47,7 +48,9 @@ class Workspace:
         self._work = self.out.absolute() / WORK
         self._staging = self._work / "staging"
         self._cache = StageCache(self._work / "cache", self.hash)
-        self.memo = MeasurementCache(self._work / "cache" / "measurements", self.times.reused_measurements)
+        caches = [self._work / "cache", *(folder / WORK / "cache" for folder in siblings)]
+        self._sibling_caches = [StageCache(cache, self.hash) for cache in caches[1:]]
+        self.memo = MeasurementCache([cache / "measurements" for cache in caches], self.times.reused_measurements)
         self._lock = FileLock(self._work / "lock")
 
     def __enter__(self) -> "Workspace":
@@ -97,7 +100,11 @@ class Workspace:
         `key` is JSON-like and must cover every input; library versions and this package's code are added to it.
         The value must be JSON, or of the dataclass or pydantic type given as `kind`. Calls may nest.
         """
-        if entry := self._cache.restore(stage, key, self._staging):
+        entry = self._cache.restore(stage, key, self._staging)
+        for sibling in self._sibling_caches:
+            if not entry and (entry := sibling.restore(stage, key, self._staging)):
+                self._cache.store(stage, key, {name: self.path(name) for name in entry["files"]}, entry["value"])
+        if entry:
             log.info("%s: inputs unchanged, reusing the earlier result", stage)
             self.reused.append(stage)
             return _adapter(kind).validate_python(entry["value"]) if kind else entry["value"]
@@ -156,7 +163,7 @@ class Workspace:
                 log.warning("Another run is using %s; waiting for it", self.out)
                 timeout = -1
                 continue
-            except FileNotFoundError:  # the run that held the lock has just removed the work folder
+            except (FileNotFoundError, FileExistsError):  # the run that held the lock is removing the work folder
                 self._work.mkdir(parents=True, exist_ok=True)
                 continue
             if Path(self._lock.lock_file).exists():

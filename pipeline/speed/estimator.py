@@ -14,14 +14,12 @@ from pipeline.core.graph.nodes import attribute
 from pipeline.core.graph.operators import RECURRENT_OPS
 from pipeline.core.options import ProfileOptions, SpeedOptions
 from pipeline.core.plan import Plan
-from pipeline.core.speed_records import Goal, TimeEstimate
+from pipeline.core.speed_records import Goal, TimeEstimate, trt_title
 from pipeline.speed.generations import GENERATIONS
-from pipeline.speed.gpu import load_gpu
+from pipeline.speed.gpu import REFERENCE_GPU, load_gpu
 from pipeline.speed.kernels import KernelPlanner
 from pipeline.speed.roofline import FITTED, Kernel
 
-EXAMPLE_GPU = "rtx3090"  # stands in without --gpu: it is common, and some of the fitted engines ran on one
-EXAMPLE_FP8_GPU = "rtx4090"
 SLOWEST_SHOWN = 8  # chosen for the report's table
 KIND_TITLES = {"pointwise": "pointwise and pooling", "reformat": "reformats"}
 
@@ -30,10 +28,10 @@ class Estimator:
     """Sums the roofline over a plan's kernels. `specs` are for one sample's feed; the options may ask for others."""
 
     def __init__(self, model: Model, specs: Specs, goal: Goal, options: SpeedOptions) -> None:
-        self.gpu = goal.gpu or load_gpu(EXAMPLE_GPU)
+        self.gpu = goal.gpu or load_gpu(REFERENCE_GPU)  # for another runtime, the search still needs costs
         self.generation = GENERATIONS[goal.trt_version]
         specs = _at_opt_shapes(model, specs, options.shapes)
-        rows = _rows(model, specs)
+        rows = batch_of(model, {spec.name: specs[spec.name].static_shape or () for spec in model.inputs})
         self.batch = goal.batch or rows
         self.goal = goal.model_copy(update={"batch": self.batch})
         self._planner = KernelPlanner(model, specs, self.generation, self.batch / rows, options.tf32)
@@ -63,9 +61,9 @@ class Estimator:
             by_node[kernel.node] += ms
         return TimeEstimate(
             gpu=self.gpu.title,
-            runtime=self.generation.title,
+            runtime=trt_title(self.goal.trt_version),
             batch=self.batch,
-            planned=self.goal.for_time,
+            planned=not self.goal.assumed,
             ms=self.milliseconds(plan),
             fp16_ms=self.fp16_milliseconds(plan),
             kernels=len(kernels),
@@ -88,10 +86,10 @@ def specs_at(model: Model, shapes: Mapping[str, Sequence[int]]) -> Specs:
     return specs_for(model, {spec.name: np.zeros(shapes[spec.name], spec.dtype) for spec in model.inputs})
 
 
-def _rows(model: Model, specs: Specs) -> int:
-    """Returns the batch size. It is the first axis, except in a sequence-first input."""
+def batch_of(model: Model, shapes: Mapping[str, Sequence[int]]) -> int:
+    """Returns the batch size of these input shapes. It is the first axis, except in a sequence-first input."""
     for spec in model.inputs:
-        if shape := specs[spec.name].static_shape:
+        if shape := shapes.get(spec.name):
             return max(shape[batch_axis(model, spec)], 1)
     return 1
 

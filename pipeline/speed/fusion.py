@@ -48,12 +48,19 @@ class FusedGraph(Dataflow):
         self.specs, self.generation = specs, generation
         self.group_of: dict[str, FusedGroup] = {}  # by node
         self.writer: dict[str, FusedGroup] = {}  # by tensor
+        self._activations: dict[str, list[NodeProto]] = {}
         self.groups = self._form_groups()
         self._connect()
 
     def is_feature_map(self, tensor: str) -> bool:
         """Returns whether the tensor is stored in a format with padded channels."""
         return len(self.specs[tensor].shape or ()) in (4, 5)
+
+    def activation_of(self, layer: NodeProto) -> list[NodeProto]:
+        """Returns the pointwise run behind a layer, in whichever kernel it runs."""
+        if layer.name not in self._activations:
+            self._activations[layer.name] = self.epilogue(layer, EPILOGUE_OPS, lambda _: True)
+        return self._activations[layer.name]
 
     def _form_groups(self) -> list[FusedGroup]:
         groups: list[FusedGroup] = []

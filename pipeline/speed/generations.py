@@ -12,12 +12,12 @@ STEM_CHANNELS = 4  # an image's 3 channels get a format of their own, with one c
 class Generation:
     """One line of TensorRT releases."""
 
-    title: str
     fuses_activations: bool  # a Conv's kernel also runs its activation and the Q behind it
     int8_channel_multiple: int
     has_int8_stem_format: bool
     has_fp8: bool
-    int8_conv_writes_fp32: bool = False  # even in an FP16 graph
+    fuses_fp16_activations: bool = False  # an FP16 Conv's kernel runs its activation, though a quantized one's doesn't
+    per_channel_conv_writes_fp32: bool = False  # even in an FP16 graph; with one weight scale it writes FP16
     int8_moves_are_reformats: bool = False  # Split, Concat and Resize take INT8 out of its layout and back
 
     def stored_channels(self, channels: int, dtype: str) -> int:
@@ -29,10 +29,10 @@ class Generation:
 
 
 GENERATIONS: dict[TrtVersion, Generation] = {
-    "8.6": Generation("TensorRT 8.6", True, 32, True, has_fp8=False),
-    "10": Generation("TensorRT 10", True, 32, True, has_fp8=True),
-    "11": Generation("TensorRT 11", False, 32, False, has_fp8=True, int8_moves_are_reformats=True),
-    "rtx": Generation("TensorRT-RTX", False, 16, True, has_fp8=True, int8_conv_writes_fp32=True),
+    "8.6": Generation(True, 32, True, has_fp8=False),
+    "10": Generation(True, 32, True, has_fp8=True),
+    "11": Generation(False, 32, False, has_fp8=True, int8_moves_are_reformats=True),
+    "rtx": Generation(False, 16, True, has_fp8=True, fuses_fp16_activations=True, per_channel_conv_writes_fp32=True),
 }
 
 

@@ -1,7 +1,6 @@
 """A GPU's data-sheet figures, from a built-in or a user's TOML file."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -13,6 +12,8 @@ from pipeline.core.speed_records import GpuSheet
 from pipeline.core.toml_file import read_toml
 
 BUILT_IN_GPUS = Path(__file__).with_name("gpus")
+# Assumed where none is named or found: they are common, and some of the fitted engines ran on the first.
+REFERENCE_GPU, REFERENCE_FP8_GPU = "rtx3090", "rtx4090"
 
 
 def load_gpu(name: str) -> GpuSheet:
@@ -20,12 +21,28 @@ def load_gpu(name: str) -> GpuSheet:
     known = {path.stem: path for path in sorted(BUILT_IN_GPUS.glob("*.toml"))}
     choices = f"Choose one of {', '.join(known)}, or give a TOML file with its data-sheet figures."
     if name == "auto":
-        return _installed_gpu(map(_read_gpu, known.values()), choices)
+        found = machine.find_gpu()
+        if isinstance(found, str):
+            raise MachineError(f"--gpu auto finds no GPU: {found}. {choices}")
+        sheet, is_exact = sheet_for(found)
+        if not is_exact:
+            raise MachineError(f"--gpu auto finds {found}, for which there are no figures. {choices}")
+        return sheet
     by_letters = {_letters(stem): path for stem, path in known.items()}
     path = by_letters.get(_letters(name), Path(name))
     if not path.is_file():
         raise InputError(f"There is no GPU {name!r}. {choices}")
     return _read_gpu(path)
+
+
+def sheet_for(gpu: machine.Gpu) -> tuple[GpuSheet, bool]:
+    """Returns a GPU's figures and True, or those of a middling GPU of its architecture and False."""
+    sheets = sorted(map(_read_gpu, sorted(BUILT_IN_GPUS.glob("*.toml"))), key=lambda sheet: sheet.bandwidth_gbs)
+    for sheet in sheets:
+        if gpu.name.lower().endswith(tuple(name.lower() for name in sheet.driver_names)):
+            return sheet, True
+    alike = [sheet for sheet in sheets if sheet.capability == gpu.capability]
+    return alike[len(alike) // 2] if alike else load_gpu(REFERENCE_GPU), False
 
 
 def built_in_name(gpu: GpuSheet) -> str | None:
@@ -49,13 +66,3 @@ def _read_gpu(path: Path) -> GpuSheet:
         return GpuSheet.model_validate({"title": path.stem, **values})
     except ValidationError as error:
         raise InputError(f"GPU file {path}: {describe_invalid(error, GpuSheet.model_fields)}") from error
-
-
-def _installed_gpu(known: Iterable[GpuSheet], choices: str) -> GpuSheet:
-    found = machine.find_gpu()
-    if isinstance(found, str):
-        raise MachineError(f"--gpu auto finds no GPU: {found}. {choices}")
-    for sheet in known:
-        if found.name.lower().endswith(tuple(name.lower() for name in sheet.driver_names)):
-            return sheet
-    raise MachineError(f"--gpu auto finds {found}, for which there are no figures. {choices}")

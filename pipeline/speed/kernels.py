@@ -98,6 +98,7 @@ class _Lowering:
         self.wanted: dict[tuple[str, int], str] = {}  # the type in which each port reads
         self.stored: dict[str, str] = {}  # the float type in which each tensor is written
         self.found: list[Kernel] = []
+        self.fused: set[str] = set()  # the first nodes of the pointwise groups that run in a Conv's kernel
         active = plan.active_quantizers()
         self.shifted = {source for quantizer in active.values() for source in quantizer.offsets}
         for rescaling in plan.rescalings:
@@ -118,7 +119,7 @@ class _Lowering:
                 self._concat(group)
             elif group.kind == "view":
                 self._view(group)
-            else:
+            elif group.nodes[0].name not in self.fused:
                 self._pointwise(group)
         return self.found
 
@@ -176,8 +177,15 @@ class _Lowering:
         if node.name in self.padded:
             self._pad(node, dtype)
         ends_in_float = is_conv and not self.generation.fuses_activations
-        if is_conv and dtype == "int8" and self.generation.int8_conv_writes_fp32:
-            float_type = "fp32"
+        if is_conv and entry.quantized and self.generation.per_channel_conv_writes_fp32:
+            weight = self.plan.quantizers.get(entry.inputs.get(1, ""))
+            float_type = "fp32" if weight and weight.axis is not None and not weight.factored else float_type
+        if is_conv and dtype == "fp16" and (activation := self._fused_activation(group)):
+            self.fused.add(activation.nodes[0].name)
+            self.stored[activation.writes[0]] = dtype
+            moved = self._bytes_read(group.reads) + self.size(activation.writes[0], dtype)
+            self.found.append(kernel._replace(bytes=moved))
+            return
         # The FP16 kernels for an image's few channels run no activation but Relu.
         if kernel.kind == "stem" and dtype == "fp16" and any(each.op_type != "Relu" for each in group.nodes[1:]):
             between = self.size(node.output[0], float_type)
@@ -196,6 +204,14 @@ class _Lowering:
             if is_conv and self.generation.fuses_activations and (dtype, written) == ("int8", "fp32"):
                 kernel = with_fp32_output(kernel)
         self.found.append(kernel._replace(bytes=moved))
+
+    def _fused_activation(self, conv: FusedGroup) -> FusedGroup | None:
+        """Returns the pointwise group that an FP16 Conv's kernel runs, in a generation that fuses no Q."""
+        run = self.graph.activation_of(conv.nodes[0]) if self.generation.fuses_fp16_activations else []
+        group = self.graph.group_of[run[0].name] if run else None
+        if group is None or len(group.nodes) != len(run) or len(group.writes) != 1:
+            return None
+        return group if self._types_for_others(group.writes[0], group) <= {"fp16", ANY_FLOAT} else None
 
     def _pad(self, layer: NodeProto, dtype: str) -> None:
         """Counts the Pad before Q that lets a padded Conv read an offset."""
@@ -219,6 +235,9 @@ class _Lowering:
         in_place = [] if moves else [each for each in group.reads if self._is_written_in_place(*each)]
         saved = 2 * self._bytes_read(in_place)
         self._write(group, "reformat" if changes_layout else "pointwise", self._bytes_read(group.reads) - saved)
+        if changes_layout:  # and back into the layout that the next Conv reads
+            moved = sum(2 * self.size(tensor, "int8") for tensor in group.writes)
+            self.found.append(Kernel(group.nodes[0].name, "reformat", "int8", 0, moved))
 
     def _write(self, group: FusedGroup, kind: KernelKind, moved: float) -> None:
         """Adds a kernel that writes the group's tensors in every type that is wanted."""

@@ -6,15 +6,15 @@ from pipeline.core.plan import Plan
 from pipeline.speed.estimator import Estimator
 
 # Trials x the model's nodes, chosen to bound the time. A nano detector is tried layer by layer, a large graph in runs.
-NODES_TRIED = 40_000
+NODES_TRIED = 100_000
 FEWEST_RUNS = 4
 
 
-def slow_groups(plan: Plan, estimator: Estimator, least_share: float = 0, effort: float = 1) -> list[str]:
+def slow_groups(plan: Plan, estimator: Estimator, least_share: float = 0) -> list[str]:
     """Returns the fusion groups whose move to float lowers the estimate, leaving `least_share` quantized."""
     moved: dict[str, None] = {}
     best = estimator.milliseconds(plan)
-    for run in runs_of(plan, effort):
+    for run in runs_of(plan):
         if moved.keys() >= set(run):
             continue
         trial = plan.with_floats([*moved, *run])
@@ -24,10 +24,10 @@ def slow_groups(plan: Plan, estimator: Estimator, least_share: float = 0, effort
     return list(moved)
 
 
-def runs_of(plan: Plan, effort: float = 1) -> Iterator[list[str]]:
+def runs_of(plan: Plan) -> Iterator[list[str]]:
     """Yields runs of neighbouring quantized groups, shortest first. A run pays for two borders, however long it is."""
     groups = plan.movable_groups
-    most_runs = max(effort * NODES_TRIED / len(plan.nodes) / 2, FEWEST_RUNS)
+    most_runs = max(NODES_TRIED / len(plan.nodes) / 2, FEWEST_RUNS)
     size = 1
     while size < 2 * len(groups):
         starts = range(0, len(groups), size)

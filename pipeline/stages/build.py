@@ -5,10 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.build import machine
-from pipeline.build.backend_choice import choose_backend, compute_capabilities
+from pipeline.build.backend_choice import (
+    RTX_FLOAT_ONLY,
+    choose_backend,
+    compute_capabilities,
+    rtx_covers,
+    why_not_runnable,
+    why_unsuitable,
+)
 from pipeline.build.job import BuildJob, build_or_fall_back
 from pipeline.build.profiles import profiles_for, seen_shapes
-from pipeline.build.record import BuildRecord, save_build
+from pipeline.build.record import BuildRecord, load_build, save_build
 from pipeline.core.destination import timing_cache_copy
 from pipeline.core.engine import ENGINE_NAMES, BuildResult
 from pipeline.core.errors import InputError, MachineError
@@ -33,6 +40,8 @@ from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.read.stored_plan import plan_beside
 from pipeline.release.storage import duplicate
 from pipeline.release.workspace import Workspace
+from pipeline.speed.estimator import batch_of
+from pipeline.speed.gpu import load_gpu
 from pipeline.verify.engine.build_outcome import BuildOutcome, audit_build
 from pipeline.verify.engine.execution import RUNNERS
 
@@ -41,7 +50,12 @@ def check_machine(recipe: Recipe) -> None:
     """Checks the builder and its options, which would otherwise stop a run after its long work."""
     target = load_plan(recipe.plan).target if recipe.plan else load_target(recipe.target)
     choose_backend(recipe.view(BackendOptions), target)
-    compute_capabilities(recipe.compute_capability, recipe.precision == "fp8")
+    capabilities = compute_capabilities(recipe.compute_capability, recipe.precision == "fp8")
+    for gpu in map(load_gpu, recipe.gpu if recipe.compute_capability else ()):
+        if not rtx_covers(gpu.capability, capabilities):
+            raise InputError(
+                f"--compute-capability leaves out {gpu.title}, which has {gpu.compute_capability}. Drop it, or --gpu."
+            )
     if missing := [library for library in recipe.plugin if not library.is_file()]:
         raise InputError(f"There is no plugin library {missing[0]}. Check --plugin.")
     if recipe.require == "executed" and (lacking := RUNNERS[recipe.runner].lacking()):
@@ -60,6 +74,12 @@ def build_command(model_path: Path, out: Path, recipe: Recipe) -> BuildOutcome:
         source = ws.path(MODEL) if ws.path(MODEL).exists() else model_path
         result = _build_stage(ws, source, model, own_plan, recipe, asked_to_build=True)
         outcome = audit_build(model, own_plan, result, out)
+        # Whoever builds on a GPU, or names compute capabilities, wants the engine for those.
+        is_wanted = recipe.compute_capability or not (
+            result.backend == "tensorrt-rtx" and why_not_runnable(result.backend)
+        )
+        if own_plan and not is_wanted and (reason := why_unsuitable(result, own_plan.goal)):
+            outcome = replace(outcome, result=withhold_engine(ws, reason), engine=None)
         ws.publish(outcome.passed)
     return outcome
 
@@ -72,6 +92,16 @@ def build_into(ws: Workspace, onnx_path: Path, plan: Plan | None, recipe: Recipe
         return _build_stage(ws, onnx_path, model, plan, recipe, asked_to_build=False)
 
 
+def withhold_engine(ws: Workspace, reason: str) -> BuildResult:
+    """Takes the staged engine out of the release, once it has served for the audit."""
+    record = load_build(ws.path(BUILD_RECORD))
+    ws.path(str(record.result.engine)).unlink()
+    record.engine_sha256 = record.result.engine = None
+    record.result.note = f"The engine served for the audit and is not shipped: {reason}."
+    save_build(record, ws.path(BUILD_RECORD))
+    return record.result
+
+
 def _build_stage(
     ws: Workspace, path: Path, model: Model, plan: Plan | None, recipe: Recipe, asked_to_build: bool
 ) -> BuildResult:
@@ -82,10 +112,10 @@ def _build_stage(
     elif plan is None and load_target(recipe.target).runtime == "tensorrt-dla":
         raise InputError(f"A DLA engine needs the plan.json of {path}. Run `quantize --target {recipe.target}` first.")
     else:
-        job = BuildJob(model, plan or read_plan(model), backend, recipe.view(BuilderOptions), path if plan else None)
-        shapes = recipe.view(ProfileOptions)
-        if plan and plan.goal.for_time and shapes.batch is None:
-            shapes = replace(shapes, batch=plan.goal.batch)
+        options, shapes = recipe.view(BuilderOptions), recipe.view(ProfileOptions)
+        if plan:
+            options, shapes = _for_goal(options, shapes, model, plan)
+        job = BuildJob(model, plan or read_plan(model), backend, options, path if plan else None)
         seen = seen_shapes(model, plan, recipe.view(PreprocessOptions))
         profiles = profiles_for(model, shapes, seen)
         unbatched = profiles_for(model, replace(shapes, max_batch=1, batch=None), seen)
@@ -106,6 +136,19 @@ def _build_stage(
         remark("%s%s", "" if result.built else "No engine is built: ", result.note)
     _stage_record(ws, path, result, recipe.plugin)
     return result
+
+
+def _for_goal(
+    options: BuilderOptions, shapes: ProfileOptions, model: Model, plan: Plan
+) -> tuple[BuilderOptions, ProfileOptions]:
+    """Returns the options with the plan's GPU and batch, where the builder's defaults would miss those."""
+    goal = plan.goal
+    if goal.gpu and goal.gpu.capability == RTX_FLOAT_ONLY and not plan.int8_share and not options.compute_capability:
+        options = replace(options, compute_capability=(goal.gpu.compute_capability,))
+    usual = batch_of(model, {name: seen[1] for name, seen in plan.input_shapes.items()})
+    if shapes.batch is None and goal.batch != usual:
+        shapes = replace(shapes, batch=goal.batch)
+    return options, shapes
 
 
 def _stage_record(ws: Workspace, path: Path, result: BuildResult, plugins: tuple[Path, ...]) -> None:

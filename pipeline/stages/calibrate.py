@@ -95,7 +95,9 @@ class StatsStore:
             return replace(seen, key=known.key, tensors={**known.tensors, **seen.tensors})
 
         def observe_missing() -> None:
-            earlier = _earlier_parts(self._ws.out / STATS)
+            earlier: dict[str, Stats] = {}
+            for folder in (self._ws.out, *self._ws.siblings):
+                earlier |= _earlier_parts(folder / STATS)
             known = [earlier.get(key, Stats(key)) for key, _ in wanted]
             pairs = [(stats, part) for stats, (_, part) in zip(known, wanted, strict=True)]
             samples = sum(len(part.data) for _, part in wanted)

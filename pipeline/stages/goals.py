@@ -1,40 +1,96 @@
-"""From the options to what a plan is made for. Only here does it matter which of them the user gave."""
+"""From the options and this machine to what a plan is made for. Only here does it matter which options were given."""
 
+from pipeline.build import machine
+from pipeline.build.backend_choice import RTX_FLOAT_ONLY, rtx_covers
+from pipeline.build.runtime import installed_version
 from pipeline.core.errors import InputError
-from pipeline.core.plan import Plan, QuantizedType
-from pipeline.core.recipe import Recipe
-from pipeline.core.speed_records import Goal
+from pipeline.core.plan import Plan, Precision
+from pipeline.core.recipe import Recipe, TrtVersion
+from pipeline.core.speed_records import Goal, GpuSheet, trt_title
 from pipeline.core.target import load_target
-from pipeline.speed.estimator import EXAMPLE_FP8_GPU, EXAMPLE_GPU
 from pipeline.speed.generations import GENERATIONS, has_fp8
-from pipeline.speed.gpu import load_gpu
+from pipeline.speed.gpu import REFERENCE_FP8_GPU, REFERENCE_GPU, load_gpu, sheet_for
+
+FIRST_AFTER_8_6 = (10, 0)  # the compute capability of Blackwell, which came after TensorRT 8.6
 
 
 def goal_for(recipe: Recipe) -> Goal:
     """Returns the goal of a new plan."""
     target = load_target(recipe.target)
-    if recipe.gpu and target.runtime != "tensorrt":
-        raise InputError(f"--gpu plans for TensorRT on a GPU, not for target {target.name}. Drop one of the two.")
-    if recipe.gpu is None:
-        return Goal(gpu=load_gpu(EXAMPLE_GPU) if target.runtime == "tensorrt" else None, float_type=recipe.float_type)
-    goal = goal_to_estimate(recipe, None).model_copy(update={"float_type": recipe.float_type})
-    if recipe.precision == "fp8" and goal.gpu and not has_fp8(goal):
-        where = f"{goal.gpu.title} with {GENERATIONS[goal.trt_version].title}"
-        raise InputError(f"There is no FP8 on {where}. Drop --precision, or change --gpu and --trt-version.")
+    if target.runtime != "tensorrt":
+        if recipe.gpu or recipe.tune or recipe.precision == "fp16":
+            flag = "--gpu" if recipe.gpu else "--tune" if recipe.tune else "--precision fp16"
+            raise InputError(f"{flag} is for TensorRT on a GPU, not for target {target.name}. Drop one of the two.")
+        return Goal(float_type=recipe.float_type or "fp32")
+    if (recipe.precision, recipe.float_type) == ("fp16", "fp32"):
+        raise InputError("--precision fp16 runs the layers in FP16, and --float fp32 in FP32. Drop one of the two.")
+    goal = _goal(recipe, needs_fp8=recipe.precision == "fp8")
+    goal.float_type = recipe.float_type or "fp16"
+    if problem := _why_impossible(goal, recipe):
+        raise InputError(f"{problem}. Change --gpu, --trt-version or --precision.")
     return goal
 
 
 def goal_to_estimate(recipe: Recipe, plan: Plan | None) -> Goal:
     """Returns where a finished model's time is estimated: as the options say, and otherwise as it was planned."""
-    if plan and plan.goal.for_time and recipe.gpu is None:
-        given = {"trt_version": recipe.trt_version, "batch": recipe.batch}
-        return plan.goal.model_copy(update={name: value for name, value in given.items() if value})
-    gpu = load_gpu(recipe.gpu or (EXAMPLE_FP8_GPU if plan and "fp8" in plan.precisions else EXAMPLE_GPU))
-    return Goal(gpu=gpu, for_time=bool(recipe.gpu), trt_version=recipe.trt_version or "10", batch=recipe.batch)
+    if len(recipe.gpu) > 1:
+        raise InputError("A finished model is judged for one GPU. Give --gpu once.")
+    if plan is None or plan.goal.gpu is None:
+        return _goal(recipe, needs_fp8=plan is not None and "fp8" in plan.precisions)
+    goal = plan.goal.model_copy()
+    if recipe.gpu:
+        goal.gpu, goal.assumed = load_gpu(recipe.gpu[0]), False
+    goal.trt_version, goal.batch = recipe.trt_version or goal.trt_version, recipe.batch or goal.batch
+    return goal
 
 
-def precisions_for(recipe: Recipe, goal: Goal) -> list[QuantizedType]:
-    """Returns the types to weigh."""
-    if "precision" in recipe.given_options or recipe.target != "tensorrt" or not has_fp8(goal):
+def precisions_for(recipe: Recipe, goal: Goal) -> list[Precision]:
+    """Returns the precisions among which the fastest that passes is shipped. "fp16" is the model left in float."""
+    if recipe.precision not in (None, "auto"):
         return [recipe.precision]
-    return ["int8"] if any(each.precision == "int8" for each in recipe.overrides) else ["int8", "fp8"]
+    if goal.gpu is None:
+        return ["int8"]
+    if _is_float_only(goal):
+        return ["fp16"]
+    if recipe.precision is None and goal.assumed:
+        # On 11 and RTX, INT8 is often slower than FP16 on any GPU.
+        return ["int8"] if GENERATIONS[goal.trt_version].fuses_activations else ["int8", "fp16"]
+    asks_for_int8 = recipe.target != "tensorrt" or any(each.precision == "int8" for each in recipe.overrides)
+    return ["int8", "fp8", "fp16"] if has_fp8(goal) and not asks_for_int8 else ["int8", "fp16"]
+
+
+def _goal(recipe: Recipe, needs_fp8: bool) -> Goal:
+    gpu, assumed = _gpu(recipe, needs_fp8)
+    version: TrtVersion = recipe.trt_version or installed_version() or "10"
+    return Goal(gpu=gpu, assumed=assumed, trt_version=version, batch=recipe.batch)
+
+
+def _gpu(recipe: Recipe, needs_fp8: bool) -> tuple[GpuSheet, bool]:
+    """Returns the GPU that is named, present or assumed, and whether it is assumed."""
+    if recipe.gpu:
+        return load_gpu(recipe.gpu[0]), False
+    present = machine.find_gpu()
+    if isinstance(present, machine.Gpu):
+        sheet, is_exact = sheet_for(present)
+        if sheet.fp8_tflops or not needs_fp8:
+            return sheet, not is_exact
+    return load_gpu(REFERENCE_FP8_GPU if needs_fp8 else REFERENCE_GPU), True
+
+
+def _is_float_only(goal: Goal) -> bool:
+    return goal.gpu is not None and goal.trt_version == "rtx" and goal.gpu.capability == RTX_FLOAT_ONLY
+
+
+def _why_impossible(goal: Goal, recipe: Recipe) -> str | None:
+    assert goal.gpu is not None
+    gpu, runtime = goal.gpu, trt_title(goal.trt_version)
+    if recipe.precision == "fp8" and not has_fp8(goal):
+        return f"There is no FP8 on {gpu.title} with {runtime}"
+    if not recipe.gpu:  # this machine may be another than the one that will serve
+        return None
+    if _is_float_only(goal):
+        return f"{runtime} runs no Conv in INT8 on {gpu.title}" if recipe.precision == "int8" else None
+    is_too_new = goal.trt_version == "8.6" and gpu.capability >= FIRST_AFTER_8_6
+    if is_too_new or (goal.trt_version == "rtx" and not rtx_covers(gpu.capability)):
+        return f"{runtime} does not run on {gpu.title}"
+    return None

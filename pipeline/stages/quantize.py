@@ -1,6 +1,8 @@
 """The quantization stage: from a float model and data, or from a plan, to model.int8.onnx and plan.json."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pipeline.core.errors import InputError
@@ -32,15 +34,20 @@ from pipeline.speed.outlook import estimates_for_plan
 from pipeline.stages.calibrate import StatsStore
 from pipeline.stages.goals import goal_for, goal_to_estimate, precisions_for
 from pipeline.stages.pairing import check_source
+from pipeline.stages.several_gpus import Releases, for_each_gpu, recipes_by_folder
 
 
-def quantize_command(model_path: Path, out: Path, recipe: Recipe) -> Quantized:
+def quantize_command(model_path: Path, out: Path, recipe: Recipe) -> Quantized | Releases[Quantized]:
     """Quantizes a model into the folder `out`."""
+    return for_each_gpu(recipes_by_folder(out, recipe), partial(_quantize_for_one, model_path))
+
+
+def _quantize_for_one(model_path: Path, out: Path, recipe: Recipe, siblings: Sequence[Path]) -> Quantized:
     check_speed_options(recipe)
     source = load_model(model_path)
     check_source(source, out)
     calib = None if recipe.plan else open_calibration(recipe.calib, source, recipe.view(DataOptions))
-    with Workspace(out, inputs=[model_path, recipe.plan, recipe.thresholds]) as ws:
+    with Workspace(out, [model_path, recipe.plan, recipe.thresholds], siblings) as ws:
         result = quantize_into(ws, source, recipe, calib)
         estimates = estimates_for_plan(
             source, result.plan, goal_to_estimate(recipe, result.plan), recipe.view(SpeedOptions)
@@ -56,7 +63,8 @@ def check_speed_options(recipe: Recipe) -> None:
         raise InputError("--tune chooses among plans, and --plan replays one as it stands. Drop one of the two.")
     if recipe.tune:
         tuning_backend(recipe.view(BackendOptions), recipe.view(EngineOptions), load_target(recipe.target))
-    goal_for(recipe)
+    if not recipe.plan:
+        goal_for(recipe)
 
 
 def quantize_into(ws: Workspace, source: Model, recipe: Recipe, calib: Source | None) -> Quantized:
@@ -79,7 +87,7 @@ def _quantize(ws: Workspace, source: Model, recipe: Recipe, calib: Source | None
         plan = load_plan(ws.path(PLAN))
         for sentence in idle_overrides(plan.flattened(), recipe.overrides):  # here, so that a cached result warns too
             log.warning("%s", sentence)
-    if not plan.int8_share:
+    if not plan.int8_share and recipe.precision != "fp16":
         log.warning("Nothing in %s is quantized; `explain` gives the reason for each node", source.label)
     return Quantized(plan, ws.out, (*errors, *missed_budgets(plan, recipe.view(SearchBudget))))
 
@@ -87,8 +95,6 @@ def _quantize(ws: Workspace, source: Model, recipe: Recipe, calib: Source | None
 def _from_data(ws: Workspace, source: Model, calib: Source, passes: list[Pass], recipe: Recipe) -> list[str]:
     store, options, goal = StatsStore(ws, source, recipe), recipe.view(PlannerOptions), goal_for(recipe)
     precisions = precisions_for(recipe, goal)
-    if not goal.for_time:
-        options = replace(options, speed=SpeedOptions())
 
     def produce() -> list[str]:
         state = Planner(source, calib, options, passes, store.collect, ws.memo).plan(goal, precisions)

@@ -1,6 +1,8 @@
 """`run`: every stage, then the verdict."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from pipeline.core.errors import InputError
@@ -17,20 +19,25 @@ from pipeline.release.workspace import Workspace
 from pipeline.stages.build import build_into, check_machine
 from pipeline.stages.pairing import check_source
 from pipeline.stages.quantize import check_speed_options, quantize_into
+from pipeline.stages.several_gpus import Releases, for_each_gpu, recipes_by_folder
 from pipeline.stages.verify import check_gate, verify_into
 from pipeline.verify.gate.preflight import check_detector
 from pipeline.verify.report.schema import Report
 
 
-def run_command(model_path: Path, out: Path, recipe: Recipe) -> Report:
+def run_command(model_path: Path, out: Path, recipe: Recipe) -> Report | Releases[Report]:
     """Quantizes, builds and verifies a model, into the folder `out`."""
-    check_options(recipe)
+    check_options(out, recipe)
+    return for_each_gpu(recipes_by_folder(out, recipe), partial(_run, model_path))
+
+
+def _run(model_path: Path, out: Path, recipe: Recipe, siblings: Sequence[Path]) -> Report:
     source = load_model(model_path)
     check_source(source, out)
     calib, val = _split(source, recipe)
     if recipe.metric is None:
         check_detector(source, val, recipe.view(TaskHints), recipe.view(Compute))
-    with Workspace(out, inputs=[model_path, recipe.plan, recipe.thresholds]) as ws:
+    with Workspace(out, [model_path, recipe.plan, recipe.thresholds], siblings) as ws:
         plan = quantize_into(ws, source, recipe, calib).plan
         del source
         release_memory()
@@ -42,11 +49,12 @@ def run_command(model_path: Path, out: Path, recipe: Recipe) -> Report:
     return report
 
 
-def check_options(recipe: Recipe) -> None:
+def check_options(out: Path, recipe: Recipe) -> None:
     """Checks the options that would otherwise stop a run after its long work."""
-    check_speed_options(recipe)
-    check_machine(recipe)
-    check_gate(recipe)
+    for own in recipes_by_folder(out, recipe).values():
+        check_speed_options(own)
+        check_machine(own)
+        check_gate(own)
 
 
 def _split(model: Model, recipe: Recipe) -> tuple[Source | None, Source]:

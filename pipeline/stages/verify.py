@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pipeline.build.backend_choice import why_unsuitable
 from pipeline.build.engine_file import read_engine
 from pipeline.build.record import load_build
 from pipeline.core.engine import BuildResult
@@ -39,12 +40,13 @@ from pipeline.release.dependencies import hash_dependencies, recorded_path
 from pipeline.release.deployment import BuiltEngine, Deployment, describe_interface, save_deployment
 from pipeline.release.manifest import write_manifest
 from pipeline.release.workspace import Workspace
+from pipeline.stages.build import withhold_engine
 from pipeline.stages.goals import goal_to_estimate
 from pipeline.stages.pairing import check_folder, check_reference
 from pipeline.verify.candidate import Candidate, check_interface, open_candidate, require_gpu
 from pipeline.verify.engine.execution import why_cannot_execute
 from pipeline.verify.findings import Diagnosis
-from pipeline.verify.gate.remedies import Invocation, next_step
+from pipeline.verify.gate.remedies import Invocation, follow_up, next_step
 from pipeline.verify.gate.verdict import apply_gate, blame_engine, has_diverged
 from pipeline.verify.gather import gather_findings
 from pipeline.verify.report.junit import junit_xml
@@ -104,7 +106,8 @@ def verify_into(
         build = build.result()
     engine = ws.path(build.engine) if build and build.engine else None
     job.candidate = replace(candidate, engine_path=engine, build=build, loaded=candidate.model)
-    return _verify(ws, job, recipe, _invocation(recipe, ws.out, float_path), held_back)
+    withheld = why_unsuitable(build, goal_to_estimate(recipe, plan)) if build and plan else None
+    return _verify(ws, job, recipe, _invocation(recipe, ws.out, float_path), held_back, withheld)
 
 
 def check_gate(recipe: Recipe) -> None:
@@ -120,16 +123,23 @@ def _invocation(recipe: Recipe, out: Path, float_path: Path, candidate_path: Pat
     return Invocation(float_path, candidate_path, *given)
 
 
-def _verify(ws: Workspace, job: Verification, recipe: Recipe, call: Invocation, held_back: bool) -> Report:
+def _verify(
+    ws: Workspace, job: Verification, recipe: Recipe, call: Invocation, held_back: bool, withheld: str | None = None
+) -> Report:
     with ws.times.of("verify"):
-        report = _judge(ws, job, recipe, call, held_back)
+        report, accuracy = _judge(ws, job, recipe, call, held_back, withheld)
+    if withheld:
+        job.candidate = replace(job.candidate, engine_path=None, build=withhold_engine(ws, withheld))
+    save_deployment(_deployment(ws, job, accuracy, report), ws.path(DEPLOY))
     with ws.times.of("report"):
         _stage_release(ws, report, job.candidate, recipe.plugin)
     report.times = ws.times
     return report
 
 
-def _judge(ws: Workspace, job: Verification, recipe: Recipe, call: Invocation, held_back: bool) -> Report:
+def _judge(
+    ws: Workspace, job: Verification, recipe: Recipe, call: Invocation, held_back: bool, withheld: str | None
+) -> tuple[Report, Accuracy]:
     baseline, limits = _load_baseline(recipe), recipe.view(GateLimits)
     ws.add_inputs(recipe.baseline)
     key = _measurement_key(job, recipe)
@@ -149,7 +159,9 @@ def _judge(ws: Workspace, job: Verification, recipe: Recipe, call: Invocation, h
     inputs = [key, calib, job.val.skipped, timed, built]
     inspection = ws.cached("inspect", inputs, partial(job.inspect, goal, speed), Inspection)
 
-    findings = gather_findings(job, accuracy, inspection, call.float_path, ws.hash, held_back, why_not_executed)
+    findings = gather_findings(
+        job, accuracy, inspection, call.float_path, ws.hash, held_back, why_not_executed, withheld
+    )
     report = apply_gate(findings, limits, inspection.checks, baseline)
     report.recipe = recipe_values(recipe)
     report.diagnosis = blame_engine(report, limits)
@@ -158,8 +170,8 @@ def _judge(ws: Workspace, job: Verification, recipe: Recipe, call: Invocation, h
         diagnose = partial(job.diagnose, evaluation)
         report.diagnosis = ws.cached("diagnose", [key, evaluation.model_dump_json()], diagnose, Diagnosis)
     report.next_step = next_step(report, plan if job.candidate.own else None, call)
-    save_deployment(_deployment(ws, job, accuracy, report), ws.path(DEPLOY))
-    return report
+    report.follow_up = follow_up(report, call)
+    return report, accuracy
 
 
 def _deployment(ws: Workspace, job: Verification, accuracy: Accuracy, report: Report) -> Deployment:

@@ -7,9 +7,11 @@ from pipeline.core.graph.model import Model
 from pipeline.core.graph.operators import is_plugin
 from pipeline.core.output_folder import REJECTED_SUFFIX
 from pipeline.core.plan import QUANTIZED, Plan
-from pipeline.core.recipe import Evidence
+from pipeline.core.recipe import Evidence, trt_generation
 from pipeline.core.samples import Source
+from pipeline.core.speed_records import trt_title
 from pipeline.core.wording import counted, listed
+from pipeline.verify.candidate import Candidate
 from pipeline.verify.engine.audit import audit
 from pipeline.verify.report.schema import DataFacts, FileFacts, Findings, Quantization
 from pipeline.verify.verification import Accuracy, Inspection, Verification
@@ -23,8 +25,12 @@ def gather_findings(
     file_hash: Callable[[Path], str | None],
     held_back: bool,
     why_not_executed: str | None,
+    withheld: str | None = None,
 ) -> Findings:
-    """Returns all that was measured. `held_back` says that the validation data was taken from --calib."""
+    """Returns all that was measured. `held_back` says that the validation data was taken from --calib.
+
+    `withheld` is the reason why the engine, though audited, is not part of the release.
+    """
     candidate, build = job.candidate, job.candidate.build
     plan, model, engine = candidate.plan, candidate.model, candidate.engine_path
 
@@ -38,11 +44,12 @@ def gather_findings(
         evidence="executed" if accuracy.executed else evidence,
         float_model=facts(float_path, job.float_model),
         candidate=facts(candidate.model_path or engine, model),
-        engine=facts(engine) if engine else None,
+        engine=facts(engine) if engine and not withheld else None,
+        engine_caveat=_engine_caveat(candidate, withheld),
         builder=build.builder if build and engine else None,
         validation=_data_facts(job.val, held_back),
         calibration=_data_facts(job.calib) if job.calib else None,
-        quantization=_quantization(plan) if plan else None,
+        quantization=_quantization(plan, candidate.own) if plan else None,
         audit=audit(plan, model, build.layers) if plan and model and build and engine else None,
         probe=inspection.probe,
         notes=[*_notes(job, accuracy, held_back, why_not_executed), *inspection.notes],
@@ -62,9 +69,11 @@ def _data_facts(source: Source, held_back: bool = False) -> DataFacts:
     )
 
 
-def _quantization(plan: Plan) -> Quantization:
+def _quantization(plan: Plan, own: bool) -> Quantization:
+    in_float = "FP16" if own and "fp16" in plan.precisions else "candidate"
     return Quantization(
-        precision="+".join(name.upper() for name in QUANTIZED if name in plan.precisions) or "candidate",
+        precision="+".join(name.upper() for name in QUANTIZED if name in plan.precisions) or in_float,
+        fell_back=own and bool(plan.quantizers) and not plan.int8_share,
         target=plan.target.name,
         share=plan.int8_share,
         fallback_layers=plan.fallback_layers,
@@ -72,6 +81,19 @@ def _quantization(plan: Plan) -> Quantization:
         goal=plan.goal,
         trade_off=plan.trade_off,
     )
+
+
+def _engine_caveat(candidate: Candidate, withheld: str | None) -> str:
+    build, plan = candidate.build, candidate.plan
+    if withheld:
+        return f"None is shipped. One was built and audited, but {withheld}."
+    if not (build and build.built and plan and plan.goal.gpu):
+        return ""
+    built_by = "rtx" if build.backend == "tensorrt-rtx" else trt_generation(build.version)
+    if built_by == plan.goal.trt_version:
+        return ""
+    planned = trt_title(plan.goal.trt_version)
+    return f"Built by {build.builder}, but planned for {planned}. To keep this builder, give --trt-version {built_by}."
 
 
 def _notes(job: Verification, accuracy: Accuracy, held_back: bool, why_not_executed: str | None) -> list[str]:
@@ -90,13 +112,6 @@ def _notes(job: Verification, accuracy: Accuracy, held_back: bool, why_not_execu
         )
     if build and build.note:
         notes.append(build.note if build.built else f"No engine was built: {build.note}")
-    plan = job.candidate.plan
-    made_for = plan.goal.trt_version if plan and plan.goal.for_time else None
-    if made_for not in (None, "rtx") and build and build.built and build.backend == "tensorrt-rtx":
-        notes.append(
-            f"The plan is for TensorRT {made_for}, and this engine is TensorRT-RTX's. "
-            f"For the estimated speed, build the model with TensorRT {made_for} on that GPU."
-        )
     if why_not_executed:
         notes.append(f"The engine was not run: {why_not_executed}")
     if job.candidate.model is None:

@@ -30,6 +30,7 @@ from pipeline.data.recording import PrefetchingRunner
 from pipeline.qdq.lint.rules import lint
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
+from pipeline.qdq.write.render import as_computed
 from pipeline.speed.outlook import estimates_for, estimates_for_plan
 from pipeline.tasks.consensus import task_for
 from pipeline.tasks.stored_task import task_as_json
@@ -186,7 +187,10 @@ class Verification:
     @cached_property
     def simulated(self) -> Model | None:
         """The part of the candidate's model that ONNX Runtime can run."""
-        return before_plugins(self.candidate.model) if self.candidate.model else None
+        model, plan = self.candidate.model, self.candidate.plan
+        if model is None:
+            return None
+        return before_plugins(as_computed(model, plan) if plan and self.candidate.own else model)
 
     @cached_property
     def target(self) -> Target:

@@ -65,7 +65,7 @@ def test_an_fp32_layer_in_an_fp16_graph_stays_fp32(classic, tmp_path, version):
 @pytest.mark.parametrize("version", [V8, V11])
 def test_int8_with_an_fp16_remainder_and_an_fp32_fallback(classic, tmp_path, version):
     controls, net = classic(version), small_cnn()
-    options = {"calib": net.save_feeds(tmp_path / "calib", 2), "effort": "fast", "float": "fp16", "fp32": "conv1"}
+    options = {"calib": net.save_feeds(tmp_path / "calib", 2), "effort": "fast", "precision": "int8", "fp32": "conv1"}
     pipeline.quantize(net.save(tmp_path / "model.onnx"), out=tmp_path / "out", **options)
     checked = pipeline.build_engine(tmp_path / "out" / "model.int8.onnx", out=tmp_path / "out").audit
     assert checked.passed and [checked.nodes[f"conv{index}"].built for index in range(3)] == ["int8", "fp32", "int8"]

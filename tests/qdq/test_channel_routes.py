@@ -50,7 +50,7 @@ def test_any_factors_keep_the_float_function(ending, free):
 @pytest.mark.parametrize("float_type", ["fp32", "fp16"])
 def test_factors_remove_noise_and_replay(tmp_path, float_type):
     job = Job(uneven_block(), tmp_path, count=64)
-    result, plain = (job.quantize(name, without=["search", name], float=float_type) for name in ("search", "ranges"))
+    result, plain = (job.on_11(name, without=["search", name], float=float_type) for name in ("search", "ranges"))
     assert job.sqnr(result) > job.sqnr(plain) + 2
     again = pipeline.quantize(job.model, plan=result.folder / "plan.json", out=tmp_path / "again")
     assert again.model.read_bytes() == result.model.read_bytes()
@@ -58,7 +58,7 @@ def test_factors_remove_noise_and_replay(tmp_path, float_type):
 
 def test_a_diagnosis_does_not_blame_the_factors(tmp_path):
     job = Job(uneven_block(), tmp_path)
-    result, source = job.quantize(without="search"), job.net.model()
+    result, source = job.on_11(without="search"), job.net.model()
     (rescaling,) = result.plan.rescalings
     tracer = Tracer(
         source, load_model(result.model), open_source(job.calib, source, Recipe(), "val"), rescaling.tensors

@@ -73,8 +73,8 @@ def offsets(plan):
 @pytest.mark.parametrize("float_type", ["fp32", "fp16"])
 def test_offsets_remove_noise(tmp_path, build, gain, float_type):
     job = Job(build(), tmp_path)
-    result = job.quantize(without=PLAIN, float=float_type)
-    plain = job.quantize("plain", without=[*PLAIN, "offsets"], float=float_type)
+    result = job.on_11(without=PLAIN, float=float_type)
+    plain = job.on_11("plain", without=[*PLAIN, "offsets"], float=float_type)
     assert offsets(result.plan) and not offsets(plain.plan)
     assert job.sqnr(result) > job.sqnr(plain) + gain
 
@@ -83,7 +83,7 @@ def test_offsets_remove_noise(tmp_path, build, gain, float_type):
 def test_the_real_builder_needs_no_further_kernel(tmp_path, float_type):
     pytest.importorskip("tensorrt_rtx")
     job = Job(cross_stage_block(), tmp_path)
-    results = [job.quantize(name, without=[*PLAIN, name], float=float_type) for name in ("search", "offsets")]
+    results = [job.on_11(name, without=[*PLAIN, name], float=float_type) for name in ("search", "offsets")]
     with_them, without = (pipeline.build_engine(each.model, out=each.folder).audit for each in results)
     assert with_them.status == "pass"
     assert with_them.kernels <= without.kernels
@@ -92,7 +92,7 @@ def test_the_real_builder_needs_no_further_kernel(tmp_path, float_type):
 @pytest.mark.parametrize("build", [cross_stage_block, ending_skip, padded_chain])
 def test_any_layers_can_fall_back_with_their_own_weights_and_bias(tmp_path, build):
     job = Job(build(), tmp_path)
-    result, source = job.quantize(without=PLAIN), prepare(job.net.model()).model
+    result, source = job.on_11(without=PLAIN, float="fp32"), prepare(job.net.model()).model
     fitted = Fitted.load_for_plan(result.plan, [tmp_path / "out/plan.npz"])
     quantized = [name for name, node in result.plan.nodes.items() if node.quantized]
     for in_float in [*itertools.combinations(quantized, 1), *itertools.combinations(quantized, 2), quantized]:
@@ -108,7 +108,7 @@ def test_any_layers_can_fall_back_with_their_own_weights_and_bias(tmp_path, buil
 
 def test_the_float_function_is_kept(tmp_path):
     job = Job(cross_stage_block(), tmp_path)
-    source, plan = prepare(job.net.model()).model, job.quantize(without=PLAIN).plan
+    source, plan = prepare(job.net.model()).model, job.on_11(without=PLAIN).plan
     lowered, lacking = subtract_offsets(source, plan)
     editor = Editor(lowered)
     for name, amount in lacking.items():
@@ -119,7 +119,7 @@ def test_the_float_function_is_kept(tmp_path):
 
 
 def test_the_statistics_describe_what_the_quantizer_sees(tmp_path):
-    result = Job(gelu_block(), tmp_path).quantize(without=PLAIN)
+    result = Job(gelu_block(), tmp_path).on_11(without=PLAIN)
     (quantizer,) = (each for each in result.plan.quantizers.values() if each.offsets)
     seen = load_stats(tmp_path / "out/stats.npz").tensors[quantizer.tensors[0]]
     assert seen.minimum == pytest.approx(-128 * quantizer.scale, rel=0.02)
@@ -168,7 +168,7 @@ def test_a_report_takes_an_offset_for_part_of_its_quantizer(tmp_path, build):
 @pytest.mark.parametrize("float_type", ["fp32", "fp16"])
 def test_a_matmul_behind_an_offset_is_measured_after_its_bias(tmp_path, float_type):
     job = Job(gelu_block(), tmp_path)
-    result, source = job.quantize(without=PLAIN, float=float_type), job.net.model()
+    result, source = job.on_11(without=PLAIN, float=float_type), job.net.model()
     found = probe(Tracer(source, load_model(result.model), open_source(job.calib, source, Recipe(), "val")))
     assert offsets(result.plan) and len(found.layer_sqnr) == 2
     assert min(found.layer_sqnr.values()) > 30
@@ -178,7 +178,7 @@ def test_pixels_are_held_exactly(tmp_path):
     net = Net()
     net.output(net.conv(net.input()))
     job = Job(net, tmp_path, lambda: {"x": (net.rng.integers(0, 256, MAP) / 255).astype(np.float32)})
-    plan = job.quantize(without=PLAIN).plan
+    plan = job.on_11(without=PLAIN, float="fp32").plan
     assert plan.quantizers["activation:x"].padded_readers == ["conv0"]
     assert plan.sensitivity["conv0"].activations < 1e-7
 
@@ -186,7 +186,7 @@ def test_pixels_are_held_exactly(tmp_path):
 @pytest.mark.parametrize("build", [cross_stage_block, padded_chain])
 def test_an_offset_does_not_count_as_signal(tmp_path, build):
     job = Job(build(), tmp_path)
-    result, source = job.quantize(without=PLAIN), job.net.model()
+    result, source = job.on_11(without=PLAIN), job.net.model()
     tracer = Tracer(source, load_model(result.model), open_source(job.calib, source, Recipe(), "val"))
     tracer.trace([])
     assert offsets(result.plan)

@@ -120,7 +120,7 @@ def test_rounding_and_bias_correction_each_remove_error(tmp_path, technique):
 
 
 def test_fitted_weights_lie_on_their_grid(tmp_path):
-    result = Job(uneven_cnn(), tmp_path).quantize()
+    result = Job(uneven_cnn(), tmp_path).quantize(float="fp32")
     model = load_model(result.model)
     weight, scale = (
         model.weights[name] for name in model.producer[model.producer[model.node["conv1"].input[1]].input[0]].input[:2]

@@ -35,16 +35,16 @@ def test_a_later_override_quantizes_a_tensor_again(job):
 
 def test_a_threshold_applies_to_a_weight_by_name(job):
     quantizer = planned(job, {"tensor": "w0", "threshold": 0.25}).quantizers["weight:conv0"]
-    assert Grid.of(quantizer).threshold == pytest.approx(0.25)
+    assert Grid.of(quantizer).threshold == pytest.approx(0.25, rel=2**-10)
 
 
 def test_an_override_replaces_a_trained_scale(job):
-    trained = job.quantize("first", effort="fast").model
+    trained = job.quantize("first", effort="fast", float="fp32").model
     overrides = [{"tensor": "x", "threshold": 2.0}]
     plan = pipeline.quantize(
         trained, calib=job.calib, out=job.folder / "again", effort="fast", overrides=overrides
     ).plan
-    assert Grid.of(plan.quantizers["activation:x"]).threshold == pytest.approx(2.0)
+    assert Grid.of(plan.quantizers["activation:x"]).threshold == pytest.approx(2.0, rel=2**-10)
 
 
 @pytest.mark.parametrize(

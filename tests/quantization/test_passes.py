@@ -45,7 +45,7 @@ def job(tmp_path, monkeypatch):
 
 
 def input_scale(job, **options):
-    model = load_model(job.quantize(min_retention=0, min_sqnr=-200, **options).model)
+    model = load_model(job.quantize(min_retention=0, min_sqnr=-200, float="fp32", **options).model)
     return float(model.weights[model.consumers("x")[0].input[1]])
 
 
@@ -67,7 +67,7 @@ def test_an_unknown_pass_is_refused_with_the_known_ones(job):
 def test_a_wrong_order_is_refused(job, earlier, later):
     sequence.PASSES.remove(earlier)
     sequence.PASSES.insert(sequence.PASSES.index(later) + 1, earlier)
-    with pytest.raises(ValueError, match=f"{later.__name__} needs the .* that {earlier.__name__} gives"):
+    with pytest.raises(ValueError, match=f"needs the .* that {earlier.__name__} gives"):
         job.quantize()
 
 

@@ -39,7 +39,7 @@ def files(result):
 
 
 def test_the_float_model_runs_once_on_each_sample(tmp_path, runs):
-    Job(small_cnn(), tmp_path).quantize(without=["equalization", "thresholds"], **LOOSE)
+    Job(small_cnn(), tmp_path).quantize(without=["equalization", "thresholds"], float="fp32", **LOOSE)
     is_float = [all(node.op_type != "QuantizeLinear" for node in model.nodes) for model in runs]
     assert (is_float.count(True), is_float.count(False)) == (24 + 2, 24 + 2)  # 2 more for the accumulated error
 

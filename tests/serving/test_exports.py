@@ -132,7 +132,7 @@ def agree(folder, rgb, pixels=0.01):
 
 
 def test_deepstreams_settings_give_predicts_boxes_and_the_model_is_gated_again(tmp_path, capsys, no_gpu):
-    passed_release(tmp_path)
+    passed_release(tmp_path, float="fp32")  # two simulations of FP16 round differently
     assert exported(tmp_path, "deepstream") == 0
     assert "passed the gate again" in capsys.readouterr().out and (tmp_path / "served/report.html").is_file()
     image = read_image(min((tmp_path / "images/val").iterdir()))

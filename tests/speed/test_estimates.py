@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 
@@ -103,7 +101,8 @@ def test_where_int8_does_not_pay_the_plan_is_fp16_with_a_warning(tmp_path):
     options = {"calib": job.calib, "gpu": "rtx3090", "trt_version": "11", "batch": 4096, "backend": "simulate"}
     report = pipeline.run(job.model, out=tmp_path / "a", **options)
     assert report.passed and report.quantization.share == 0 and report.estimates[0].speedup == 1
-    assert "estimated-speed" in [check.name for check in report.warnings] and "does not pay" in report.summary()
+    assert "int8-share" in [check.name for check in report.warnings]
+    assert report.answer()[0][1].startswith("FP16, since nothing quantized is faster")
     strict = pipeline.run(job.model, out=tmp_path / "a", min_int8=0.5, **options)
     assert [check.name for check in strict.failures] == ["int8-share"]
 
@@ -134,18 +133,6 @@ def test_an_estimate_is_no_evidence_and_no_speedup(tmp_path):
     assert [check.name for check in report.failures] == ["speedup"]
 
 
-def test_without_gpu_the_plan_is_portable_and_the_report_names_better_flags(tmp_path):
-    job = Job(chain(64), tmp_path)
-    report = pipeline.run(job.model, calib=job.calib, out=tmp_path / "out", batch=4096, backend="simulate")
-    assert json.loads((tmp_path / "out/plan.json").read_text())["goal"]["float_type"] == "fp32"
-    assert [(each.runtime, each.planned) for each in report.estimates] == [
-        ("TensorRT 10", False),
-        ("TensorRT 11", False),
-    ]
-    assert "--gpu rtx3090 --trt-version 10" in report.estimates[0].advice
-    assert "Accuracy against estimated time" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
-
-
 def test_a_model_without_its_plan_gets_the_same_estimate(tmp_path):
     job = Job(chain(), tmp_path, count=4)
     result = job.quantize(gpu="a100", **LARGE)
@@ -154,9 +141,10 @@ def test_a_model_without_its_plan_gets_the_same_estimate(tmp_path):
     assert report.estimates[0].speedup == pytest.approx(result.estimates[0].speedup, rel=0.02)
 
 
-def test_the_real_builder_makes_the_kernels_that_are_estimated(tmp_path, rtx):
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+def test_the_real_builder_makes_the_kernels_that_are_estimated(tmp_path, rtx, precision):
     result = Job(chain(64), tmp_path, count=4).quantize(
-        gpu="rtx3090", trt_version="rtx", precision="int8", effort="fast"
+        gpu="rtx3090", trt_version="rtx", precision=precision, effort="fast"
     )
     assert pipeline.build_engine(result.model, out=result.folder).audit.kernels == result.estimates[0].kernels
 

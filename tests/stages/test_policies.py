@@ -155,7 +155,7 @@ def test_trained_scales_are_kept_and_the_rest_is_calibrated(tmp_path, effort):
     net = Net()
     kernel = foreign.pair(net, net.const(net.kernel()), 0.01)
     net.output(net.conv(net.op("Relu", foreign.conv(net, foreign.pair(net, net.input(), 0.0123), kernel))))
-    model, plan = quantize(net, tmp_path, effort=effort, min_retention=0)
+    model, plan = quantize(net, tmp_path, effort=effort, min_retention=0, float="fp32")
     first, second = (
         [plan.quantizers[name] for name in plan.nodes[conv].inputs.values()] for conv in ("conv0", "conv1")
     )
@@ -172,3 +172,11 @@ def test_any_trained_model_goes_through(tmp_path, name):
     net = (foreign.GOOD.get(name) or foreign.BAD[name][0])()
     model, _ = quantize(net, tmp_path)
     assert relative_difference(net.model(), model, net.feed()) < 0.08
+
+
+def test_an_integer_bias_fits_a_gemm_whose_weight_is_not_transposed(tmp_path):
+    net = Net()
+    weight, bias = net.const(net.rng.standard_normal((32, 48))), net.const(net.rng.standard_normal(48))
+    net.output(net.op("Gemm", net.input(shape=(4, 32)), weight, bias))
+    model, plan = quantize(net, tmp_path, target="onnxruntime", effort="fast")
+    assert plan.int8_share == 1 and relative_difference(net.model(), model, net.feed()) < 0.05

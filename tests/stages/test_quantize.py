@@ -64,7 +64,7 @@ def test_hand_edits_take_effect(job):
     result = pipeline.quantize(job.model, plan=edit_plan(job.folder / "out/plan.json", change), out=job.folder / "out")
     model, source = load_model(result.model), job.net.model()
     assert result.plan.fallback_layers == ["conv2"] and result.plan.search is None
-    assert model.weights["x_scale"] == 0.25
+    assert model.weights["x_scale_fp16"] == 0.25
     assert all(np.array_equal(model.weights[name], source.weights[name]) for name in model.node["conv2"].input[1:])
 
 
@@ -117,7 +117,7 @@ def test_methods_switch_without_running_the_data_again(job, monkeypatch):
         for method in ("max", "percentile", "entropy", "mse")
     }
     values = np.abs([np.load(path)["x"] for path in job.calib.iterdir()])
-    assert found["max"] == pytest.approx(values.max()) and found["percentile"] == pytest.approx(
+    assert found["max"] == pytest.approx(values.max(), rel=2**-10) and found["percentile"] == pytest.approx(
         np.percentile(values, 99), 0.01
     )
     assert len(set(found.values())) == 4
@@ -140,7 +140,7 @@ def test_overrides_apply_per_node_and_per_tensor(job):
         {"node": "conv2", "calibrator": HalfOfMax, "granularity": "tensor", "weight_method": "mse"},
         {"node": "conv3", "precision": "fp32"},
     ]
-    result = job.quantize(overrides=overrides, without=["search"])
+    result = job.quantize(overrides=overrides, without=["search"], float="fp32")
     assert threshold(result, "x") == pytest.approx(3.0)
     assert threshold(result, "relu1_out") == pytest.approx(
         load_stats(job.folder / "out/stats.npz").tensors["relu1_out"].amax / 2

@@ -57,7 +57,7 @@ def test_a_lower_budget_accepts_a_plan_that_missed_its_own(job):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"float": "fp16"}, "Drop --float"), ({"target": "metax"}, "Drop --target"), ({"fp32": "none"}, "matches no")],
+    [({"float": "fp32"}, "Drop --float"), ({"target": "metax"}, "Drop --target"), ({"fp32": "none"}, "matches no")],
 )
 def test_options_that_a_plan_cannot_follow_are_refused(job, options, words):
     with pytest.raises(InputError, match=words):

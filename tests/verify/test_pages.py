@@ -59,4 +59,4 @@ def test_every_section_is_there_in_order():
     )
     places = [page.index(part) for part in parts]
     assert places == sorted(places)
-    assert "2.00 times the speed of FP16" in markdown_summary(report)
+    assert "2.00 times FP16's speed, measured" in markdown_summary(report)

@@ -12,7 +12,7 @@ from pipeline.core.graph.nodes import reads
 from pipeline.core.graph.operators import WEIGHTED_OPS, interpolates
 from pipeline.core.graph.patterns import matching, matching_nodes
 from pipeline.core.options import PlacementOptions
-from pipeline.core.plan import NodePlan, Plan, QuantizedType, Quantizer, Reason, Rule
+from pipeline.core.plan import NodePlan, Plan, Precision, Quantizer, Reason, Rule
 from pipeline.core.recipe import Override
 from pipeline.core.speed_records import Goal
 from pipeline.core.target import FP8, load_target
@@ -30,7 +30,7 @@ USER: Reason = ("user", "kept in FP32 on request")
 
 
 def place(
-    prepared: Prepared, specs: Specs, options: PlacementOptions, goal: Goal, precision: QuantizedType = "int8"
+    prepared: Prepared, specs: Specs, options: PlacementOptions, goal: Goal, precision: Precision = "int8"
 ) -> Plan:
     """Returns a plan with a precision for every node, and quantizers that have no scales yet."""
     target = load_target(options.target)
@@ -38,7 +38,14 @@ def place(
         if target.runtime != "tensorrt":
             raise InputError(f"--precision fp8 is for the tensorrt target, not {target.name}. Drop one of the two.")
         target = target.model_copy(update={"activations": FP8, "weights": FP8})
-    return _Placer(Eligibility(prepared.model, specs, target, options), prepared, goal).run()
+    plan = _Placer(Eligibility(prepared.model, specs, target, options), prepared, goal).run()
+    if precision == "fp16":  # the fusion groups stay, for --fp32 to move whole
+        plan.quantizers = {}
+        for entry in plan.nodes.values():
+            entry.inputs, entry.outputs = {}, {}
+            if entry.quantized or entry.rule in ("last", "small"):
+                entry.precision, entry.rule, entry.reason = "fp16", "float", "--precision fp16 quantizes nothing"
+    return plan
 
 
 class _Placer:
@@ -48,8 +55,6 @@ class _Placer:
         self.prepared = prepared
         self.rules, self.model, self.target, self.options = rules, rules.model, rules.target, rules.options
         self.plan = Plan(model_digest="", target=self.target, goal=goal, rewrites=list(prepared.rewrites), nodes={})
-        if goal.for_time:
-            self.plan.fallback_type = goal.float_type
         self.flow = Dataflow(self.model)
         self.unquantizable = {node.name: why for node in self.model.nodes if (why := rules.why_unquantizable(node))}
         self.unquantizable.update(prepared.kept_float)
@@ -76,9 +81,6 @@ class _Placer:
         forced |= self.prepared.forced_layers
         excluded = {name: why for name, why in self.rules.excluded_layers.items() if name not in forced}
         self.plan.move_to_float(excluded)
-        for entry in self.plan.nodes.values():
-            if entry.rule == "attention":  # TensorRT fuses it with its Softmax, in that one's type
-                entry.precision = self.plan.float_type
         self.plan.move_to_fp32(pinned)
         if self.target.quantize_outputs:
             self._quantize_outputs()
@@ -93,10 +95,8 @@ class _Placer:
         outputs = (self.rules.specs[name] for name in node.output if name)
         if not any(spec.is_float or spec.dtype is None for spec in outputs):
             entry.precision = "unchanged"
-        elif rule in ("float", "unsupported"):
+        elif rule in ("float", "unsupported", "tail"):
             entry.precision = self.plan.float_type
-        elif rule == "tail":
-            entry.precision = self.plan.fallback_type
         return entry
 
     def _is_unassigned(self, node: NodeProto) -> bool:

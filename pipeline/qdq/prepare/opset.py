@@ -8,11 +8,20 @@ from pipeline.core.graph.model import Model, TensorSpec, is_inline
 from pipeline.core.graph.model_file import from_proto
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, all_graphs, attribute
 from pipeline.core.graph.operators import is_plugin
+from pipeline.core.speed_records import Goal
 
 # The ONNX opsets that introduced these forms of Q/DQ.
 PER_CHANNEL_OPSET = 13
 HALF_AND_FP8_OPSET = 19
+LAST_OF_TENSORRT_8 = 17
 PLUGIN_DOMAIN = "trt-pipeline.plugin"
+
+
+def opset_for(goal: Goal, has_fp8: bool) -> int:
+    """Returns the opset that the goal's runtime reads and its types need."""
+    if goal.gpu and goal.trt_version == "8.6":
+        return LAST_OF_TENSORRT_8
+    return HALF_AND_FP8_OPSET if has_fp8 or goal.float_type == "fp16" else PER_CHANNEL_OPSET
 
 
 def raise_opset(model: Model, opset: int) -> Model:

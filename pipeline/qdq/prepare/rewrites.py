@@ -9,7 +9,8 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
 from pipeline.qdq.prepare.fold import fold_constants, fold_into_layers
 from pipeline.qdq.prepare.matmuls import as_matmuls
-from pipeline.qdq.prepare.opset import HALF_AND_FP8_OPSET, PER_CHANNEL_OPSET, raise_opset
+from pipeline.qdq.prepare.opset import HALF_AND_FP8_OPSET, LAST_OF_TENSORRT_8, PER_CHANNEL_OPSET, raise_opset
+from pipeline.qdq.prepare.opset_17 import lower_opset
 from pipeline.qdq.prepare.prepared import Prepared, Rewrite, of_model
 from pipeline.qdq.prepare.rnn import unroll
 from pipeline.qdq.prepare.to_fp32 import to_fp32
@@ -46,6 +47,7 @@ REWRITES: dict[str, tuple[Rewrite, Callable[[Wanted], bool]]] = {
     "fold-into-layers": (_fold_into_layers, _always),
     "matmuls": (of_model(as_matmuls), _always),
     "unroll-rnn": (unroll, lambda wanted: wanted.decompose_rnn),
+    "opset-17": (of_model(lower_opset), lambda wanted: wanted.opset == LAST_OF_TENSORRT_8),
 }
 
 

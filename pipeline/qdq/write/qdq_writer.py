@@ -108,10 +108,8 @@ class _Writer:
 
     def _integer_bias(self, layer: Layer, bias: np.ndarray, bits: int) -> None:
         """Writes the bias as INT32 behind a DQ. Its scale is the accumulator's: the input's times the weight's."""
-        data, weight = (
-            Grid.of(self._validated_quantizer(self.plan.nodes[layer.name].inputs[port]), 1).scale for port in (0, 1)
-        )
-        scale = np.maximum(data * weight, np.finfo(np.float32).tiny)
+        data, weight = (self._validated_quantizer(self.plan.nodes[layer.name].inputs[port]).scale for port in (0, 1))
+        scale = np.maximum(np.asarray(data, np.float32) * np.asarray(weight, np.float32), np.finfo(np.float32).tiny)
         if bias.ndim != 1 or scale.size not in (1, bias.size):
             return
         codes = np.rint(bias.astype(np.float64) / scale).clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).astype(np.int32)

@@ -12,6 +12,7 @@ from pipeline.quantization.state import QuantizationState
 from pipeline.verify.measure.judge import Judgement
 
 FEWEST_JUDGED_SAMPLES = 4  # chosen: two for each fold
+MET = "the budget is met"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class BudgetCheck(Pass):
     budget: SearchBudget
 
     def applies(self, state: QuantizationState) -> bool:
-        return super().applies(state) or state.plan.goal.for_time or state.plan.int8_share > 0
+        return not state.plan.precisions <= {"fp32", "unchanged"}
 
     def run(self, state: QuantizationState) -> None:
         if len(state.evaluator.data) < FEWEST_JUDGED_SAMPLES:

@@ -14,14 +14,13 @@ from pipeline.core.graph.patterns import names_a_node
 from pipeline.core.graph.traversal import plugin_dependent
 from pipeline.core.options import Compute, SearchBudget
 from pipeline.core.plan import Plan, Reason
-from pipeline.core.recipe import Override
+from pipeline.core.recipe import Override, PrecisionChoice
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.core.stats import Stats
 from pipeline.quantization.base import Pass, Products
 from pipeline.quantization.body_feeds import body_feeds
-from pipeline.quantization.passes.budget import record_judgement
-from pipeline.quantization.passes.fallback import MET
+from pipeline.quantization.passes.budget import MET, record_judgement
 from pipeline.quantization.state import QuantizationState
 
 if TYPE_CHECKING:
@@ -40,6 +39,10 @@ class Bodies(Pass):
     fp32: tuple[str, ...]
     overrides: tuple[Override, ...]
     budget: SearchBudget
+    precision: PrecisionChoice | None
+
+    def applies(self, state: QuantizationState) -> bool:
+        return self.precision != "fp16"
 
     def run(self, state: QuantizationState) -> None:
         self.plan_bodies(state, 1.0)
@@ -96,8 +99,7 @@ class BodyFallback(Bodies):
     switch = "search"
 
     def applies(self, state: QuantizationState) -> bool:
-        is_short = state.judgement is not None and not state.judgement.meets(self.budget)
-        return is_short and any(body.int8_share for body in state.plan.bodies.values())
+        return state.misses(self.budget) and any(body.int8_share for body in state.plan.bodies.values())
 
     def run(self, state: QuantizationState) -> None:
         steps = state.plan.search.steps if state.plan.search else []

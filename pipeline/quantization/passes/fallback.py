@@ -1,75 +1,87 @@
-"""Moving fusion groups to float until the accuracy budget is met, and giving back those that weren't needed.
+"""Spending engine time on accuracy until the budget is met, and giving back what wasn't needed.
 
-A step is planned from each group's share of the error and its estimated cost in time, so that it should meet the budget
-at once. It is then simulated on all samples, and taken only if its gain exceeds its own uncertainty.
+A move takes a fusion group to float, or gives a quantizer the offsets that cost a kernel. A step is planned from each
+move's share of the error and its estimated cost in time, so that it should meet the budget at once. It is then
+simulated on all samples.
 """
 
 import heapq
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from pipeline.core.options import SearchBudget
-from pipeline.core.plan import SearchStep
+from pipeline.core.plan import Plan, SearchStep
 from pipeline.core.runtime.progress import log
 from pipeline.core.wording import counted
 from pipeline.quantization.base import Pass
-from pipeline.quantization.error_shares import error_shares, is_worth
-from pipeline.quantization.passes.budget import record_judgement
+from pipeline.quantization.passes.budget import MET, record_judgement
+from pipeline.quantization.passes.offsets import ERROR_REMOVED, take_offsets
+from pipeline.quantization.passes.weights.weight_fitting import fit_weights
 from pipeline.quantization.state import QuantizationState
+from pipeline.speed.pruning import NODES_TRIED
 from pipeline.verify.measure.judge import Judgement
 
 # All are set by judgement. The first five bound the time.
 MOST_STEPS = 8
-MOST_REJECTED = 2
+MOST_REJECTED = 3
 MOST_RETURNS = 2
-CANDIDATES = 12  # groups whose time is estimated for each pick
-MOST_ROUNDS = 60  # of picks for one step, after the first groups have been picked singly
-MARGIN = 0.85  # of the allowed loss: a step aims there, since its gain is only predicted
+FEWEST_CANDIDATES = 12  # moves whose time is estimated for each pick
+MOST_ROUNDS = 60  # of picks for one step, after the first moves have been picked singly
+OVERSHOOT = 1.25  # a step aims to remove this many times the excess error, since its gain is only predicted
+LEAST_STEP = 0.08  # of the error; changed roundings alone move it by nearly as much
+MARGIN = 0.85  # of the allowed loss: new data loses somewhat more, and where no GPU's time is at stake we leave room
 LEAST_TIME_SHARE = 1e-3  # no move counts as cheaper than this
-MET = "the budget is met"
+# A float layer costs more at batches above the planned one, so 1% of the multiply-adds also counts as 0.3% of time.
+ARITHMETIC_COST = 0.3
+WORTH = 4  # where the budget is out of reach, each 1% of time must remove this many percent of the error
+Moves = Sequence[str]  # names of fusion groups and of quantizers
 
 
 @dataclass(frozen=True)
 class FallbackSearch(Pass):
     """Runs where the budget is missed."""
 
-    needs = ("judgement",)
+    needs = ("judgement", "error shares", "refined scales")
     gives = ("fallback",)
     standard_only = True
     switch = "search"
 
     budget: SearchBudget
+    without: tuple[str, ...]
 
     def run(self, state: QuantizationState) -> None:
         start = state.judgement
         if start is None or start.meets(self.budget):
             return
-        message = "%s is %.4f on the calibration data, and %g is wanted: searching"
-        log.info(message, start.measure, start.retention, self.budget.retention)
-        search = _Search(state, self.budget, start)
+        search = _Search(state, self, start)
         stopped = search.move_until_met()
         search.give_back()
         stopped = MET if search.now.meets(self.budget) else stopped
         log.info("The search stops: %s", stopped)
+        if offsets := [name for name in search.moved if name in state.spare_offsets]:
+            for name in offsets:
+                take_offsets(state, name)
+            fit_weights(state, self.without)
         state.plan.move_to_float({name: ("search", search.reason(name)) for name in search.moved})
         record_judgement(state, search.now, self.budget, search.steps, stopped)
 
 
 class _Search:
-    def __init__(self, state: QuantizationState, budget: SearchBudget, start: Judgement) -> None:
-        self.state, self.plan, self.budget = state, state.plan, budget
+    def __init__(self, state: QuantizationState, options: FallbackSearch, start: Judgement) -> None:
+        self.state, self.plan, self.budget, self.without = state, state.plan, options.budget, options.without
         self.start = self.now = start
-        # New data loses somewhat more. A portable plan leaves room for that; one for a GPU spends it on speed.
-        with_margin = replace(budget, search_retention=1 - MARGIN * (1 - budget.retention))
-        self.aim = budget if self.plan.goal.for_time else with_margin
-        self.shares = error_shares(state)
+        with_margin = replace(self.budget, search_retention=1 - MARGIN * (1 - self.budget.retention))
+        self.aim = self.budget if self.plan.goal.gpu else with_margin
+        self.shares = state.harm.error_shares
         self.moved: list[str] = []
         self.steps: list[SearchStep] = []
         self.trials = 0
+        self.touched = self._groups_touched()
 
-    def reason(self, group: str) -> str:
-        return f"search: caused {self.shares[group]:.0%} of the output error"
+    def reason(self, move: str) -> str:
+        return f"search: caused {sum(self.shares[name] for name in self.touched[move]):.0%} of the output error"
 
     def move_until_met(self) -> str:
         """Takes steps while they help, and returns why it stopped."""
@@ -77,126 +89,164 @@ class _Search:
         while not self.now.meets(self.aim):
             if self.trials == MOST_STEPS:
                 return f"{MOST_STEPS} steps did not meet the budget"
-            # After a step too small to measure, the next aims to leave half as much.
-            step = self._plan_step(self._affordable_error(self.now) / 2 ** len(rejected))
+            allowed = self._affordable_error(self.now)
+            # After a step too small to measure, the next aims to remove twice as much.
+            wanted = max(min((1 - allowed) * OVERSHOOT, 1 - MARGIN * allowed), LEAST_STEP)
+            step = self._plan_step(max(1 - wanted * 2 ** len(rejected), (1 - wanted) / 2 ** len(rejected)))
             if not step:
                 return "no further step is worth its cost"
             if step in rejected or len(rejected) == MOST_REJECTED:
                 return "no further step gains more than its own uncertainty"
             found, ms = self._try([*self.moved, *step])
-            if found.improves_on(self.now):
+            if found.improves_on(self.now) or (found.meets(self.aim) and found.error < self.now.error):
                 self.moved += step
-                self._record("to float", {name: self.reason(name) for name in step}, found, ms)
+                self._record(step, False, found, ms)
                 rejected = []
             else:
                 rejected.append(step)
         return MET
 
     def give_back(self) -> None:
-        """Returns to the quantized type the groups that, by their shares, the budget has room for."""
+        """Undoes the moves that, by their shares, the budget has room for."""
         tried: set[str] = set()
         for _ in range(MOST_RETURNS):
             if not self.now.meets(self.aim):
                 return
-            # In shares of the starting error, of which the moved groups have removed all but `now`.
-            room = self._affordable_error(self.start) - self.now.error / max(self.start.error, 1e-30)
-            spare = []
-            for name in sorted(set(self.moved) - tried, key=lambda name: (self.shares[name], name)):
-                if (room := room - self.shares[name]) >= 0:
-                    spare.append(name)
-            kept = [name for name in self.moved if name not in spare]
-            is_slower = self.plan.goal.for_time and self._milliseconds(kept) >= self._milliseconds(self.moved)
-            if not spare or not kept or is_slower:
+            # In shares of the starting error, of which the moves have removed all but `now`.
+            room = (self._affordable_error(self.start) - self.now.error / max(self.start.error, 1e-30)) / OVERSHOOT
+            most_error, kept, spare = self._error_left(self.moved) + room, list(self.moved), []
+            for move in sorted(set(self.moved) - tried, key=lambda move: (-self._error_left([move]), move)):
+                fewer = [other for other in kept if other != move]
+                if fewer and self._error_left(fewer) <= most_error and self._ms(fewer) < self._ms(kept):
+                    kept = fewer
+                    spare.append(move)
+            if not spare:
                 return
             found, ms = self._try(kept)
             if found.meets(self.aim):
                 self.moved = kept
-                self._record("given back", dict.fromkeys(spare, "the budget holds without it"), found, ms)
+                self._record(spare, True, found, ms)
             tried.update(spare[-1:])
+
+    def _groups_touched(self) -> dict[str, list[str]]:
+        """Returns the groups whose error each move lowers. A skip edge goes to float with its layer."""
+        touched = {name: [name] for name in self.shares}
+        for name in self.shares:
+            entry = self.plan.nodes[name]
+            if entry.group != name and entry.group in touched:
+                touched[entry.group].append(name)
+            for quantizer in self.state.spare_offsets.keys() & entry.inputs.values():
+                touched.setdefault(quantizer, []).append(name)
+        return touched
 
     def _affordable_error(self, judgement: Judgement) -> float:
         """Returns the error that the budget allows, as a multiple of the judgement's."""
-        wanted = self.aim if judgement.meets(self.budget) else self.budget
-        by_retention = (1 - wanted.retention) / max(1 - judgement.retention, 1e-12)
+        by_retention = (1 - self.aim.retention) / max(1 - judgement.retention, 1e-12)
         by_sqnr = 10 ** min((judgement.sqnr - self.budget.min_sqnr) / 10, 12)
-        return MARGIN * float(min(by_retention, by_sqnr))
+        return float(min(by_retention, by_sqnr))
 
-    def _left(self, moved: Collection[str]) -> dict[str, float]:
-        """Returns the shares of the groups that are still quantized. A skip edge goes with its layer."""
-        gone = set(moved)
-        return {
-            name: share for name, share in self.shares.items() if gone.isdisjoint((name, self.plan.nodes[name].group))
-        }
+    def _shares_left(self, moves: Moves) -> dict[str, float]:
+        left = dict(self.shares)
+        for move in moves:
+            for name in self.touched[move]:
+                left[name] *= 0 if move in self.shares else 1 - ERROR_REMOVED
+        return left
+
+    def _error_left(self, moves: Moves) -> float:
+        return sum(self._shares_left(moves).values())
 
     def _plan_step(self, error_left: float) -> list[str]:
-        """Picks groups by error removed per unit of time lost, until this share of the error is predicted to be left.
+        """Picks moves by error removed per unit of time lost, until this share of the error is predicted to be left.
 
         Where that is out of reach, it returns as many as are worth their time.
         """
-        total, start_ms = max(sum(self._left(self.moved).values()), 1e-30), self._milliseconds(self.moved)
+        total, start_ms = max(self._error_left(self.moved), 1e-30), self._ms(self.moved)
         step: list[str] = []
         worthwhile: list[str] = []
-        ms = start_ms
-        while picks := self._best_picks([*self.moved, *step], ms):
+        left, ms = 1.0, start_ms
+        while picks := self._best_picks([*self.moved, *step], ms, (left - error_left) * total):
             step += picks
-            ms = self._milliseconds([*self.moved, *step])
-            left = sum(self._left([*self.moved, *step]).values()) / total
+            left, ms = self._error_left([*self.moved, *step]) / total, self._ms([*self.moved, *step])
             if left <= error_left:
                 return step
-            if is_worth(1 - left, ms / start_ms - 1):
+            if 1 - left >= WORTH * (ms / start_ms - 1):
                 worthwhile = list(step)
         return worthwhile
 
-    def _best_picks(self, moved: list[str], ms: float) -> list[str]:
-        """Returns the next group to move, or in a large graph the next few. --min-int8 is kept to."""
-        nodes, left = self.plan.nodes, self._left(moved)
-        quantized = self.plan.with_floats(moved).int8_share * self.plan.macs
-        spare_macs = quantized - max(self.budget.min_int8 * self.plan.macs, 1) + 1e-6
-        allowed = [name for name in left if nodes[name].macs <= spare_macs and left[name] > 0]
+    def _best_picks(self, moved: list[str], ms: float, needed: float) -> list[str]:
+        """Returns the next moves. Error beyond what is `needed` is no gain. --min-int8 is kept to."""
+        macs = defaultdict(int, {name: self.plan.nodes[name].macs for name in self.shares})
+        spare_macs = (self._with(moved).int8_share - self.budget.min_int8) * self.plan.macs + 1e-6
+        spare_macs = min(spare_macs, self._with(moved).int8_share * self.plan.macs - 1 + 1e-6)
+        gains = self._gains(moved)
+        costs = {moves: sum(macs[move] for move in moves) for moves in gains}
         mean_macs = self.plan.macs / len(self.shares)
-        candidates = heapq.nlargest(CANDIDATES, allowed, key=lambda name: left[name] / (nodes[name].macs + mean_macs))
-        count = 1 if len(moved) < CANDIDATES else 1 + max(len(moved) // CANDIDATES, len(self.shares) // MOST_ROUNDS)
+        allowed = [moves for moves in gains if costs[moves] <= spare_macs and gains[moves] > 0]
+        affordable = max(NODES_TRIED // len(self.plan.nodes) // 4, FEWEST_CANDIDATES)
+        candidates = heapq.nlargest(affordable, allowed, key=lambda moves: gains[moves] / (costs[moves] + mean_macs))
+        count = 1 + max(len(moved) // affordable, len(self.shares) // MOST_ROUNDS) if len(moved) >= affordable else 1
         if count < len(candidates):  # otherwise all are taken, whatever they cost
-            cost = {name: max(self._milliseconds([*moved, name]) - ms, LEAST_TIME_SHARE * ms) for name in candidates}
-            candidates.sort(key=lambda name: -left[name] / cost[name])
-        ranked = candidates + sorted(set(allowed) - set(candidates), key=lambda name: (-left[name], name))
-        picks = []
-        for name in ranked[:count]:
-            if (spare_macs := spare_macs - nodes[name].macs) >= 0:
-                picks.append(name)
-        return picks
+            added = {}
+            for moves in candidates:
+                time_share = max(self._ms([*moved, *moves]) / ms - 1, LEAST_TIME_SHARE)
+                added[moves] = time_share + ARITHMETIC_COST * costs[moves] / max(self.plan.macs, 1)
+            candidates.sort(key=lambda moves: -min(gains[moves], needed) / added[moves])
+        ranked = candidates + sorted(set(allowed) - set(candidates), key=lambda moves: (-gains[moves], moves))
+        picks: list[str] = []
+        for moves in ranked[:count]:
+            if (spare_macs := spare_macs - costs[moves]) >= 0:
+                picks += moves
+        return list(dict.fromkeys(picks))
 
-    def _milliseconds(self, moved: Iterable[str]) -> float:
-        return self.state.milliseconds(self.plan.with_floats(moved))
+    def _gains(self, moved: Moves) -> dict[tuple[str, ...], float]:
+        """Returns the error that each further move removes. The readers of one tensor may also move together."""
+        left = self._shares_left(moved)
+        gains: dict[tuple[str, ...], float] = {}
+        readers = defaultdict(list)
+        for move in (move for move in self.touched if move not in moved):
+            is_group = move in self.shares
+            gains[(move,)] = sum(left[name] for name in self.touched[move]) * (1 if is_group else ERROR_REMOVED)
+            if is_group and self.plan.nodes[move].macs:
+                readers[self.state.model.node[move].input[0]].append(move)
+        for siblings in readers.values():  # they share one reformat
+            gains[tuple(siblings)] = sum(gains[(move,)] for move in siblings)
+        return gains
 
-    def _try(self, moved: list[str]) -> tuple[Judgement, float]:
-        trial = self.plan.with_floats(moved)
-        found = self.state.judge(trial)
+    def _with(self, moves: Moves) -> Plan:
+        trial = self.plan.with_floats(moves)
+        spare = self.state.spare_offsets
+        trial.quantizers = trial.quantizers | {name: spare[name] for name in moves if name in spare}
+        return trial
+
+    def _ms(self, moves: Moves) -> float:
+        return self.state.milliseconds(self._with(moves))
+
+    def _try(self, moves: Moves) -> tuple[Judgement, float]:
+        state, trial = self.state, self._with(moves)
+        offsets = [move for move in moves if move not in self.shares]
+        label = f"{counted(len(moves) - len(offsets), 'group')} in float"
+        if offsets:
+            label += f", {counted(len(offsets), 'more offset')}"
+            state = replace(state, plan=self._with(offsets).model_copy(update={"sensitivity": {}}))
+            fit_weights(state, self.without)
+        found = state.judge(trial)
         self.trials += 1
-        log.info(
-            "With %s in float: %.4f, %.1f%% quantized",
-            counted(len(moved), "group"),
-            found.retention,
-            100 * trial.int8_share,
-        )
-        return found, self.state.record_trial(f"{counted(len(moved), 'group')} in float", trial, found)
+        log.info("With %s: %.4f, %.1f%% quantized", label, found.retention, 100 * trial.int8_share)
+        return found, self.state.record_trial(label, trial, found)
 
-    def _record(
-        self, action: Literal["to float", "given back"], reasons: Mapping[str, str], found: Judgement, ms: float
-    ) -> None:
-        """Lists each group of a step that was taken, with the figures of the whole step."""
-        share = round(self.plan.with_floats(self.moved).int8_share, 6)
-        before, after = round(self.now.retention, 6), round(found.retention, 6)
-        self.steps += [
-            SearchStep(
-                action=action,
-                group=name,
-                reason=reason,
-                retention_before=before,
-                retention_after=after,
+    def _record(self, moves: Moves, undone: bool, found: Judgement, ms: float) -> None:
+        """Lists each move of a step that was taken, with the figures of the whole step."""
+        share = round(self._with(self.moved).int8_share, 6)
+        for move in moves:
+            action: Literal["to float", "offset"] = "to float" if move in self.shares else "offset"
+            step = SearchStep(
+                action="given back" if undone else action,
+                group=move,
+                reason="the budget holds without it" if undone else self.reason(move),
+                retention_before=round(self.now.retention, 6),
+                retention_after=round(found.retention, 6),
                 int8_share=share,
                 estimated_ms=ms if self.plan.trade_off else None,
             )
-            for name, reason in reasons.items()
-        ]
+            self.steps.append(step)
         self.now = found

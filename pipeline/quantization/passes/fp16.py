@@ -67,7 +67,6 @@ class Fp16Precision(Pass):
         def is_accurate(in_fp32: Sequence[str]) -> bool:
             trial = plan.copy_for_trial()
             _keep_in_fp32(trial, in_fp32)
-            trial.fallback_type = "fp16"
             unquantized = trial.with_floats(name for name in names if plan.nodes[name].quantized)
             shipped = state.as_shipped(unquantized)
 

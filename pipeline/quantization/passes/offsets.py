@@ -1,6 +1,6 @@
 """Choosing offsets, which let an almost positive activation use all 256 codes. `qdq/offsets/` has their graph side."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,13 +14,14 @@ from pipeline.qdq.grid import Grid
 from pipeline.qdq.offsets.routes import OffsetRoutes
 from pipeline.qdq.placement.quantizers import set_threshold
 from pipeline.quantization.base import Pass
-from pipeline.quantization.error_shares import is_worth
 from pipeline.quantization.passes.scales import MEASURED, undecided_quantizers
 from pipeline.quantization.state import QuantizationState
+from pipeline.speed.pruning import NODES_TRIED
 
 # These are set by judgement.
 LEAST_GAIN = 0.8  # of the error without offsets
 ERROR_REMOVED = 0.7  # halving the step removes three quarters of the rounding noise, and few offsets do all of that
+ERROR_PER_TIME = 20  # the budget may be met without an offset, so each 1% of time must remove 20% of the error
 DOMINANT_SHARE = 0.25  # of all rounding error, from which a tensor behind a Relu is worth a further kernel
 SPARE_RANGE = 1.1  # a tensor that fits this many times over needs no offset
 LOWEST_SLACK = 0.25  # of a step, by which the lowest value may lie under the lowest code
@@ -49,37 +50,57 @@ class Offsets(Pass):
         routes = OffsetRoutes(state.observed.model, state.plan, may_pad=True)
         movable = routes.candidates()
         for name, sources in routes.candidates(behind_relu=True).items():
-            if state.rounding_shares.get(name, 0) >= DOMINANT_SHARE:
+            if state.harm.rounding_shares.get(name, 0) >= DOMINANT_SHARE:
                 movable[name] = sources
         for name, stats in undecided_quantizers(state, self.rule).items():
-            quantizer = state.plan.quantizers[name]
-            tensors = [piece for tensor in quantizer.tensors for piece in routes.concat_inputs(tensor)]
-            if name not in movable or not all(tensor in state.observed.stats for tensor in tensors):
-                continue
-            pieces = [(routes.source(tensor), state.observed.stats[tensor]) for tensor in tensors]
-            clip_weight = state.clip_weights.get(name, DEFAULT_CLIP_WEIGHT)
-            found = mse_threshold_with_offsets(pieces, movable[name], quantizer.scheme, clip_weight)
-            if tensors == movable[name] and tensors[0] not in state.model.producer and _holds_pixels(stats):
-                found = stats.maximum / PIXEL_LEVELS * quantizer.scheme.qmax, {tensors[0]: -quantizer.scheme.qmin}
-            if found:
-                threshold, quantizer.offsets = found
-                quantizer.padded_readers = [conv for each in quantizer.offsets for conv in routes.padded_readers(each)]
-                if state.plan.goal.for_time and not _pays(state, name):
-                    quantizer.offsets, quantizer.padded_readers = {}, []
-                    continue
-                method = MEASURED if name in state.clip_weights else "weighted mse"
-                set_threshold(state.plan, quantizer, threshold, stats, method)
-                if quantizer.offsets:
-                    state.observed.changed_stats.update(_shifted_stats(quantizer, routes, state.observed.stats))
+            if name in movable and (choice := _choose(state, routes, name, stats, movable[name])):
+                state.spare_offsets[name] = choice
+        for name in list(_free_of_charge(state)):
+            take_offsets(state, name)
 
 
-def _pays(state: QuantizationState, name: str) -> bool:
-    """Whether the quantizer's offsets are estimated to cost no time, or to remove enough error for what they cost."""
-    plan = state.plan
-    plain = plan.quantizers[name].without_offsets()
-    without = plan.model_copy(update={"quantizers": plan.quantizers | {name: plain}})
-    added = state.estimator.milliseconds(plan) / state.estimator.milliseconds(without) - 1
-    return is_worth(ERROR_REMOVED * state.rounding_shares.get(name, 0), added)
+def take_offsets(state: QuantizationState, name: str) -> None:
+    """Puts a spare quantizer, with its offsets, into the plan."""
+    quantizer = state.plan.quantizers[name] = state.spare_offsets.pop(name)
+    if quantizer.offsets:
+        routes = OffsetRoutes(state.observed.model, state.plan)
+        state.observed.changed_stats.update(_shifted_stats(quantizer, routes, state.observed.stats))
+
+
+def _choose(
+    state: QuantizationState, routes: OffsetRoutes, name: str, stats: TensorStats, sources: list[str]
+) -> Quantizer | None:
+    """Returns a copy of the quantizer with offsets and a scale, or None where they don't help."""
+    quantizer, seen = state.plan.quantizers[name].model_copy(), state.observed.stats
+    tensors = [piece for tensor in quantizer.tensors for piece in routes.concat_inputs(tensor)]
+    if not all(tensor in seen for tensor in tensors):
+        return None
+    pieces = [(routes.source(tensor), seen[tensor]) for tensor in tensors]
+    clip_weight = state.harm.clip_weights.get(name, DEFAULT_CLIP_WEIGHT)
+    found = mse_threshold_with_offsets(pieces, sources, quantizer.scheme, clip_weight)
+    if tensors == sources and tensors[0] not in state.model.producer and _holds_pixels(stats):
+        found = stats.maximum / PIXEL_LEVELS * quantizer.scheme.qmax, {tensors[0]: -quantizer.scheme.qmin}
+    if not found:
+        return None
+    threshold, quantizer.offsets = found
+    quantizer.padded_readers = [conv for each in quantizer.offsets for conv in routes.padded_readers(each)]
+    set_threshold(
+        state.plan, quantizer, threshold, stats, MEASURED if name in state.harm.clip_weights else "weighted mse"
+    )
+    return quantizer
+
+
+def _free_of_charge(state: QuantizationState) -> Iterator[str]:
+    """Yields the quantizers whose offsets are estimated to cost next to no time. A large graph's are tried in runs."""
+    plan, shifted = state.plan, state.spare_offsets
+    names = list(shifted)
+    plain_ms = state.estimator.milliseconds(plan)
+    size = 1 + len(names) * len(plan.nodes) // NODES_TRIED
+    for run in (names[start : start + size] for start in range(0, len(names), size)):
+        trial = plan.model_copy(update={"quantizers": plan.quantizers | {name: shifted[name] for name in run}})
+        added = state.estimator.milliseconds(trial) / plain_ms - 1
+        if ERROR_REMOVED * sum(state.harm.rounding_shares.get(name, 0) for name in run) >= ERROR_PER_TIME * added:
+            yield from run
 
 
 def _holds_pixels(stats: TensorStats) -> bool:

@@ -30,7 +30,7 @@ class ChannelRanges(RescalingPass):
     least_gain = 0.7
 
     def applies(self, state: QuantizationState) -> bool:
-        breaks_fusion = state.plan.goal.for_time and state.estimator.generation.fuses_activations
+        breaks_fusion = state.estimator.generation.fuses_activations
         return super().applies(state) and is_tensorrt_int8(state.plan.target) and not breaks_fusion
 
     def choose(self, state: QuantizationState, fitted: Fitted) -> list[Rescaling]:

@@ -48,8 +48,8 @@ def set_scales(state: QuantizationState, options: ScaleOptions) -> None:
     for name, quantizer in plan.activation_quantizers().items():
         if quantizer.scale is not None or (stats := state.observed.pooled(quantizer)) is None:
             continue
-        if name in state.clip_weights:
-            threshold, method = mse_threshold(stats, quantizer.scheme, state.clip_weights[name]), MEASURED
+        if name in state.harm.clip_weights:
+            threshold, method = mse_threshold(stats, quantizer.scheme, state.harm.clip_weights[name]), MEASURED
         else:
             threshold, method = chosen_threshold(quantizer, stats, state.overrides.get(name), options.rule)
         set_threshold(plan, quantizer, threshold, stats, method)

@@ -1,4 +1,4 @@
-"""With --gpu: leaving in float whatever is estimated to gain no time from quantization."""
+"""Leaving in float whatever is estimated to gain no time from quantization."""
 
 from dataclasses import dataclass
 
@@ -22,10 +22,10 @@ class SlowLayers(Pass):
     gives = ("placement",)
 
     min_int8: float
-    keeps_quantizing: bool
+    tune: bool
 
     def applies(self, state: QuantizationState) -> bool:
-        return state.plan.goal.for_time
+        return state.plan.goal.gpu is not None and bool(state.plan.movable_groups)
 
     def run(self, state: QuantizationState) -> None:
         plan = state.plan
@@ -35,7 +35,7 @@ class SlowLayers(Pass):
                 plan.move_to_float(dict.fromkeys(slow, SLOWER))
                 state.record_trial("without the slow layers", plan)
                 return
-        if not self.keeps_quantizing:
+        if state.may_stay_float and not self.tune:  # a timing will decide
             plan.move_to_float(dict.fromkeys(plan.movable_groups, NO_GAIN))
 
 
@@ -48,10 +48,10 @@ class FloatIfFaster(Pass):
     switch = "search"
 
     budget: SearchBudget
-    keeps_quantizing: bool
+    tune: bool
 
     def applies(self, state: QuantizationState) -> bool:
-        return state.plan.goal.for_time and bool(state.plan.movable_groups) and not self.keeps_quantizing
+        return state.may_stay_float and bool(state.plan.movable_groups) and not self.tune
 
     def run(self, state: QuantizationState) -> None:
         plan, search = state.plan, state.plan.search

@@ -5,47 +5,28 @@ it is the object. Two probes, one that only clips and one that only rounds, meas
 tensors. Each tensor's threshold then minimizes rounding + ratio x clipping over its own histogram.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from pipeline.calibrators.threshold_rules import DEFAULT_CLIP_WEIGHT, mse_threshold, scale_for
-from pipeline.core.graph.editor import Editor
-from pipeline.core.graph.model import Model
+from pipeline.calibrators.threshold_rules import DEFAULT_CLIP_WEIGHT, mse_threshold
 from pipeline.core.options import ThresholdRule
-from pipeline.core.plan import Plan
-from pipeline.core.runtime.runner import Runner
-from pipeline.core.samples import Arrays
-from pipeline.core.stats import TensorStats
 from pipeline.qdq.placement.quantizers import set_threshold
 from pipeline.quantization.base import Pass
+from pipeline.quantization.distortion import Band, Distortion, distortion_trials
 from pipeline.quantization.passes.scales import MEASURED, undecided_quantizers
 from pipeline.quantization.state import QuantizationState
-from pipeline.quantization.trials import Simulator, Trials
-from pipeline.verify.measure.judge import Judge
+from pipeline.quantization.trials import Trials
 
 # The first three lines bound the time of the probes. The rest are set by judgement.
 FEWEST_BANDS, MOST_BANDS = 4, 64
 BAND_MACS = 32e9  # bands x the model's multiply-adds
 BAND_NODES = 20_000  # bands x the model's nodes, since each probe loads the model anew
-ROUNDING_SHARE = 3  # rounding noise is everywhere, so a third of the samples shows it as well
 PROBE_DEPTH = 0.7  # of the least-squares threshold: deep enough that most samples are clipped
 CLIP_WEIGHTS = (1.0, 4096.0)  # a few samples can miss the rare image that clipping harms, so less is not believed
 HARMLESS_CLIPPING = 0.02  # a clip weight below which the outliers carry no signal
 MOST_HALVINGS = 12  # covers outliers 4,096 times the useful range
-Band = tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Distortion:
-    """One probe: a band of quantizers that only round, only clip, or do both."""
-
-    band: Band
-    kind: Literal["round", "clip", "both"]
-    depth: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -66,26 +47,21 @@ class ClipWeights(Pass):
         plan, model, evaluator = state.plan, state.observed.model, state.evaluator
         usual = {name: mse_threshold(seen, plan.quantizers[name].scheme) for name, seen in stats.items()}
 
-        def prober() -> _Prober:
-            simulator = evaluator.simulator_from(model, evaluator.probe_samples)
-            return _Prober(model, plan, stats, usual, evaluator.probe_judge, simulator)
-
-        key = evaluator.trial_key(["thresholds", usual], plan, state.fitted)
-        trials = Trials(prober, key, evaluator.memo, evaluator.compute)
+        trials = distortion_trials(state, stats, usual, evaluator.probe_samples)
         affordable = min(BAND_MACS / max(plan.macs, 1), BAND_NODES / len(model.nodes))
         rounding = _bands(trials, list(stats), int(np.clip(affordable, FEWEST_BANDS, MOST_BANDS)))
         probes = [Distortion(band, "clip", PROBE_DEPTH) for band in rounding]
         clipping = trials.run(probes, "Choosing thresholds")
         all_rounding = max(sum(harm for harm, _ in rounding.values()), 1e-30)
         for band, clipped in zip(rounding, clipping, strict=True):
-            state.rounding_shares.update(dict.fromkeys(band, rounding[band][0] / all_rounding / len(band)))
+            state.harm.rounding_shares.update(dict.fromkeys(band, rounding[band][0] / all_rounding / len(band)))
             weight = _clip_weight(rounding[band], clipped)
             if weight < HARMLESS_CLIPPING and len(band) == 1:
                 (name,) = band
                 threshold = usual[name] * _best_depth(trials, band)
                 set_threshold(plan, plan.quantizers[name], threshold, stats[name], MEASURED)
             else:
-                state.clip_weights.update(dict.fromkeys(band, float(np.clip(weight, *CLIP_WEIGHTS))))
+                state.harm.clip_weights.update(dict.fromkeys(band, float(np.clip(weight, *CLIP_WEIGHTS))))
 
 
 def _clip_weight(rounding: tuple[float, float], clipping: tuple[float, float]) -> float:
@@ -122,67 +98,3 @@ def _best_depth(trials: Trials[Distortion], band: Band) -> float:
         ((harm, _),) = trials.run([Distortion(band, "both", 0.5 ** len(harms))], "Choosing thresholds")
         harms.append(harm)
     return 0.5 ** max(int(np.argmin(harms)) - 1, 0)
-
-
-class _Prober:
-    def __init__(
-        self,
-        model: Model,
-        plan: Plan,
-        stats: Mapping[str, TensorStats],
-        usual: Mapping[str, float],
-        judge: Judge,
-        simulator: Simulator,
-    ) -> None:
-        self.model, self.plan, self.stats, self.judge, self.simulator = model, plan, dict(stats), judge, simulator
-        self.usual, self.users = usual, plan.quantizer_users()
-
-    def __call__(self, probe: Distortion) -> tuple[float, float]:
-        """Returns the output error, and the distortion's mean energy in units of the usual rounding noise."""
-        editor = Editor(self.model)
-        energies = [energy for name in probe.band for energy in self._distort(editor, name, probe)]
-        meter = _Meter(self.simulator(editor.finish(energies), energies), energies)
-        samples = -(-self.judge.samples // ROUNDING_SHARE) if probe.kind == "round" else None
-        return self.judge.score(meter, samples).error, math.fsum(meter.readings) / len(meter.readings)
-
-    def _distort(self, editor: Editor, name: str, probe: Distortion) -> list[str]:
-        quantizer, stats, limit = self.plan.quantizers[name], self.stats[name], self.usual[name] * probe.depth
-        step = float(scale_for(stats, quantizer.scheme, np.array(limit)))
-        low, high, unit = (editor.constant(f"{name}_probe", np.float32(value)) for value in (-limit, limit, step))
-        usual_step = scale_for(stats, quantizer.scheme, np.array(self.usual[name]))
-        weight = editor.constant(f"{name}_probe", np.float32(1 / usual_step / np.sqrt(stats.counts.sum())))
-        results, energies = {}, []
-        for tensor in quantizer.tensors:
-            result = tensor if probe.kind == "round" else editor.add("Clip", f"{tensor}_probe", [tensor, low, high])
-            if probe.kind != "clip":
-                steps = editor.add("Round", f"{tensor}_probe", [editor.add("Div", f"{tensor}_probe", [result, unit])])
-                result = editor.add("Mul", f"{tensor}_probe", [steps, unit])
-            change = editor.add(
-                "ReduceL2", f"{tensor}_probe", [editor.add("Sub", f"{tensor}_probe", [result, tensor])], keepdims=0
-            )
-            energies.append(editor.add("Mul", f"{tensor}_probe", [change, weight]))
-            results[tensor] = result
-        for user in self.users[name]:
-            entry, node = self.plan.nodes[user], self.model.node[user]
-            for port in (port for port, used in entry.inputs.items() if used == name and entry.quantized):
-                editor.set_input(user, port, results[node.input[port]])
-            for port in (port for port, used in entry.outputs.items() if used == name and entry.quantized):
-                for reader in self.model.consumers(node.output[port]):
-                    for index in (index for index, read in enumerate(reader.input) if read == node.output[port]):
-                        editor.set_input(reader.name, index, results[node.output[port]])
-        return energies
-
-
-class _Meter:
-    """Takes the distortion's size out of a probe's outputs."""
-
-    label = "probe"
-
-    def __init__(self, runner: Runner, outputs: list[str]) -> None:
-        self.runner, self.outputs = runner, outputs
-        self.readings: list[float] = []
-
-    def infer(self, feed: Arrays) -> Arrays:
-        arrays = self.runner.infer(feed)
-        self.readings.append(math.fsum(float(arrays.pop(name)) ** 2 for name in self.outputs))
-        return arrays

@@ -52,7 +52,7 @@ class Tuning(Pass):
     def run(self, state: QuantizationState) -> None:
         plan, moves = state.plan, _alternatives(state)
         times = self._time(state, [state.as_shipped(plan.with_floats(groups)) for groups in moves.values()])
-        assert plan.trade_off is not None  # --tune implies --gpu
+        assert plan.trade_off is not None  # --tune is refused for other targets
         for (label, groups), measured in zip(moves.items(), times, strict=True):
             estimated = state.record_trial(label, plan.with_floats(groups))
             plan.trade_off.add(TriedPlan(label=label, estimated_ms=estimated, measured_ms=measured))
@@ -89,7 +89,7 @@ def tuning_backend(choice: BackendOptions, engines: EngineOptions, target: Targe
         raise InputError("--tune times engines, and --backend simulate builds none. Drop one of the two.")
     gpu = machine.find_gpu()
     if lacking := gpu if isinstance(gpu, str) else RUNNERS[engines.runner].lacking():
-        raise MachineError(f"--tune cannot time engines: {lacking}. Without it, --gpu NAME plans by estimate.")
+        raise MachineError(f"--tune cannot time engines: {lacking}. Without it, the plan is made by estimate.")
     backend, _ = choose_backend(replace(choice, require="executed"), target)
     assert backend is not None  # `require` makes it raise instead
     return backend
@@ -108,4 +108,4 @@ def _alternatives(state: QuantizationState) -> dict[str, list[str]]:
     rivals = heapq.nsmallest(RIVALS, long_enough, key=lambda run: times[tuple(run)])
     moves: dict[str, list[str]] = {"as planned": []}
     moves.update({f"{counted(len(run), 'more group')} in float": run for run in rivals})
-    return moves | ({f"plain {plan.fallback_type.upper()}": everything} if everything else {})
+    return moves | ({f"plain {plan.float_type.upper()}": everything} if everything else {})

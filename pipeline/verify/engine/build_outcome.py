@@ -39,7 +39,7 @@ class BuildOutcome:
         lines += [f"profile  {describe(profile)}" for profile in self.result.profiles]
         if self.result.note:
             lines.append(f"note     {self.result.note}")
-        return "\n".join([*lines, f"engine   {self.engine}"])
+        return "\n".join([*lines, f"engine   {self.engine or 'none'}"])
 
 
 def audit_build(model: Model, plan: Plan | None, result: BuildResult, out: Path) -> BuildOutcome:

@@ -87,7 +87,7 @@ def _plan(quantization: Quantization | None, audit: Audit | None, limits: GateLi
     if share or limits.min_int8:
         remedy = "`trt-pipeline explain` says why each layer is float."
         yield checked("int8-share", share >= limits.min_int8, message, remedy, share, limits.min_int8)
-    else:
+    elif quantization.fell_back or quantization.precision != "FP16":
         yield checked("int8-share", False, "No layer is quantized.", "Expect no gain in speed.", 0, 0, "warn")
     if search := quantization.search:
         message = (
@@ -117,14 +117,17 @@ def _speed(findings: Findings, limits: GateLimits) -> Iterator[Check]:
         message = (
             f"It runs at {gain:.2f} times the speed of {alternative}; at least {limits.min_speedup:g} is required."
         )
-        remedy = f"Try --gpu and --tune, or ship {alternative}."
+        remedy = f"Try --tune, or ship {alternative}."
         yield checked("speedup", gain >= limits.min_speedup, message, remedy, gain, limits.min_speedup)
 
 
 def _estimated_speed(findings: Findings) -> Iterator[Check]:
-    """Warns where the user's own GPU is estimated to gain nothing. An estimate never passes or fails a release."""
+    """Warns where quantizing is estimated to gain nothing. An estimate never passes or fails a release."""
+    is_measured = findings.engine_checks is not None and findings.engine_checks.speedup is not None
+    if is_measured or (findings.quantization and not findings.quantization.share):
+        return
     for estimate in findings.estimates:
-        if estimate.planned and estimate.speedup < MIN_USEFUL_SPEEDUP:
-            message = f"Estimated at {estimate.headline()}"
-            remedy = "Plain FP16 is as good a choice."
+        if estimate.speedup < MIN_USEFUL_SPEEDUP:
+            message = f"On {estimate.place}: {estimate.headline()}"
+            remedy = "--precision auto ships the fastest that passes."
             yield checked("estimated-speed", False, message, remedy, estimate.speedup, MIN_USEFUL_SPEEDUP, "warn")

@@ -1,4 +1,4 @@
-"""The next step after a failed release, from how that release was made."""
+"""The next step after a verdict, from how the release was made."""
 
 import math
 import shlex
@@ -9,7 +9,6 @@ from typing import Any
 
 from pipeline.core.plan import Plan, Search
 from pipeline.core.wording import listed
-from pipeline.speed.estimator import EXAMPLE_GPU
 from pipeline.speed.gpu import built_in_name
 from pipeline.verify.findings import Check, NextStep
 from pipeline.verify.gate.coverage_checks import covering_shapes
@@ -88,18 +87,37 @@ def next_step(report: Report, own_plan: Plan | None, call: Invocation) -> NextSt
     return step
 
 
+def follow_up(report: Report, call: Invocation) -> NextStep | None:
+    """Returns the step from a release that passed towards one that serves."""
+    quantization, out = report.quantization, call.options["out"]
+    if not report.passed or (quantization and quantization.goal.gpu is None and not report.estimates):
+        return None
+    is_slower = round(report.speedup or 1, 2) < 1
+    if is_slower and call.candidate_path is None and call.options.get("precision") != "auto":
+        text, command = "Ship the fastest precision that passes:", call.as_run(precision="auto", float=None, plan=None)
+    elif report.evidence == "executed" and report.engine:
+        text, command = "Prepare it for a server:", _command(["export", out], {"format": "triton"})
+    elif call.candidate_path and not report.engine:
+        text, command = "Build its engine where it will serve:", _command(["build", call.candidate_path], {"out": out})
+    else:
+        text = "Where it will serve, build the engine and gate it on the GPU:"
+        if quantization and quantization.goal.assumed and call.candidate_path is None:
+            text = "Where it will serve, plan for that GPU and gate the engine on it (or name it here with --gpu):"
+        command = call.again(require="executed", backend=None)
+    return NextStep(checks=[], text=text, command=command)
+
+
 def _options_of(plan: Plan) -> dict[str, Any]:
     """Returns the options that a stored plan was made with, as far as it shows them."""
     options: dict[str, Any] = {} if plan.target.name == "tensorrt" else {"target": plan.target.name}
     goal = plan.goal
-    if goal.gpu and goal.for_time:
-        return options | {
-            "gpu": built_in_name(goal.gpu) or "auto",
-            "trt_version": goal.trt_version,
-            "batch": goal.batch,
-        }
-    options |= {"float": "fp16"} if plan.float_type == "fp16" else {}
-    return options | ({"precision": "fp8"} if plan.quantized_precision == "fp8" else {})
+    if goal.gpu and not goal.assumed:
+        options |= {"gpu": built_in_name(goal.gpu) or "auto", "trt_version": goal.trt_version, "batch": goal.batch}
+    elif plan.quantized_precision == "fp8":
+        options["precision"] = "fp8"
+    if plan.float_type != ("fp16" if goal.gpu else "fp32"):
+        options["float"] = plan.float_type
+    return options
 
 
 def _trying(text: str, command: str) -> NextStep:
@@ -127,7 +145,9 @@ def _for_own_model(report: Report, plan: Plan, call: Invocation) -> NextStep | N
         )
     if not plan.int8_share or (diagnosis and diagnosis.cause == "non-finite"):
         if plan.float_type == "fp16":
-            return _trying("FP16 loses too much here, so use FP32 in its place.", call.as_run(float="fp32", plan=None))
+            precision = None if options.get("precision") == "fp16" else options.get("precision")
+            command = call.as_run(float="fp32", precision=precision, plan=None)
+            return _trying("FP16 loses too much here, so use FP32 in its place.", command)
         return NextStep(checks=[], text="No option helps: the fault is not from quantization. Please report it.")
     if "data-range" in warnings or (diagnosis and diagnosis.cause == "clipping" and "data-clipping" in warnings):
         text = f"The calibration data does not cover the validation data. Give other samples like it as {OTHER_DATA}."
@@ -170,13 +190,12 @@ def _stricter_budget(report: Report, search: Search) -> float:
 
 def _out_of_reach(report: Report, call: Invocation) -> NextStep:
     text = (
-        "No option is likely to meet this budget with INT8. Lower it, ship FP16, or fine-tune the PyTorch module with "
-        "`finetune` of trt_pipeline.eager."
+        "No option is likely to meet this budget with INT8. Lower it, fine-tune the PyTorch module with `finetune` of "
+        "trt_pipeline.eager, or ship FP16."
     )
     if report.quantization is None or report.quantization.target != "tensorrt":
         return NextStep(checks=[], text=text)
-    text += " With --gpu, for which you should name your own, the plan falls back to FP16 by itself."
-    return _trying(text, call.as_run(gpu=call.options.get("gpu", EXAMPLE_GPU), precision=None))
+    return _trying(text, call.as_run(precision="fp16", float=None, min_int8=None, plan=None))
 
 
 def _for_condition(report: Report, check: Check, call: Invocation) -> NextStep | None:

@@ -24,8 +24,11 @@ def markdown_summary(report: Report) -> str:
         blocks.append(f"**Cause:** {_text(diagnosis.message)}")
     if report.remedy:
         blocks.append(f"**Remedy:** {_text(report.remedy)}")
-    if report.next_step and report.next_step.command:
-        blocks.append(f"    {printable(report.next_step.command)}")  # indented, so that it stays text
+    step = report.follow_up if report.passed else report.next_step
+    command = step.command if step else ""
+    blocks.append("\n".join(f"- **{label}:** {_text(text)}" for label, text in report.answer() if text != command))
+    if command:
+        blocks += ["Run:", f"    {printable(command)}"]  # indented, so that it stays text
     blocks.append(_table(("Fact", "Value"), report.facts()))
     if urgent := [*report.failures, *report.warnings]:
         blocks.append(_checks(report, urgent))

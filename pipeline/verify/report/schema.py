@@ -18,9 +18,9 @@ from pipeline.core.wording import counted, listed, printable
 from pipeline.tasks.restore import IMPROVEMENT
 from pipeline.verify.engine.audit import Audit
 from pipeline.verify.engine.engine_checks import EngineChecks
-from pipeline.verify.figures import format_pair
 from pipeline.verify.findings import Check, Diagnosis, NextStep, Probe, Speed
 from pipeline.verify.measure.evaluation import Evaluation
+from pipeline.verify.report.answer import answer
 
 EVIDENCE: dict[Evidence, str] = {
     "simulated": "the model ran on ONNX Runtime; no engine was checked",
@@ -70,11 +70,12 @@ class DataFacts(Record):
 class Quantization(Record):
     """The candidate's precision, quantized share and fallback layers, from its plan."""
 
-    precision: str  # "INT8", "FP8", or "candidate" where nothing is quantized
+    precision: str  # "INT8", "FP8", "FP16", or "candidate" for another tool's model with nothing quantized
     target: str
     share: float
     fallback_layers: list[str] = Field(default_factory=list)
     search: Search | None = None
+    fell_back: bool = False  # it was to be quantized, and is all in float
     goal: Goal = Field(default_factory=Goal)
     trade_off: TradeOff | None = None
 
@@ -87,6 +88,7 @@ class Findings(Record):
     candidate: FileFacts
     engine: FileFacts | None = None
     builder: str | None = None
+    engine_caveat: str = ""  # where the engine is not the one that the plan was made for
     validation: DataFacts
     validation_content: str | None = None  # a hash of the samples and labels alone, in any order and batch size
     calibration: DataFacts | None = None
@@ -115,7 +117,8 @@ class Report(Findings):
     verdict: Literal["pass", "fail"]
     checks: list[Check]
     diagnosis: Diagnosis | None = None
-    next_step: NextStep | None = None
+    next_step: NextStep | None = None  # after a failure
+    follow_up: NextStep | None = None  # after a pass
     recipe: dict[str, Any] = Field(default_factory=dict)
     folder: Path | None = Field(default=None, exclude=True)
     files: list[str] = Field(default_factory=list, exclude=True)
@@ -158,24 +161,28 @@ class Report(Findings):
             return self.next_step.text
         return self.diagnosis.remedy if self.diagnosis else ""
 
+    @property
+    def speedup(self) -> float | None:
+        """The speed as a multiple of plain FP16's: measured if it was, and otherwise estimated."""
+        measured = self.engine_checks and self.engine_checks.speedup
+        return measured or (self.estimates[0].speedup if self.estimates else None)
+
+    def answer(self) -> list[tuple[str, str]]:
+        """Returns the (label, text) lines with which every form of the report opens."""
+        return answer(self)
+
     def facts(self) -> list[tuple[str, str]]:
-        """Returns the (label, text) lines that the terminal and summary.md both show."""
-        metric, data = self.evaluation.metric, self.validation
-        before, after = format_pair(metric)
-        span = metric.retention_interval
-        kept = f"{metric.retention:.2%} kept" + (f", 95% interval {span.low:.2%} to {span.high:.2%}" if span else "")
+        """Returns the further (label, text) lines that the terminal and summary.md both show."""
+        data = self.validation
         origin = "held back from --calib, as there is no --val" if data.held_back else "from --val"
-        lines = [
-            (metric.name, f"float {before}, {self.candidate_word} {after} ({kept})"),
-            ("Data", f"{counted(data.samples, 'sample')} {origin}; {BASES[self.evaluation.basis]}"),
-        ]
+        lines = [("Data", f"{counted(data.samples, 'sample')} {origin}; {BASES[self.evaluation.basis]}")]
         for score in self.evaluation.secondary:
             if score.name == IMPROVEMENT:
                 lines.append(("Improvement", f"{score.retention:.2%} of the float model's is kept"))
         if self.evaluation.layout:
             lines.append(("Layout", self.evaluation.layout))
         if quantization := self.quantization:
-            word = "Quantized" if quantization.precision == "candidate" else quantization.precision
+            word = quantization.precision if quantization.share else "Quantized"
             lines.append((f"{word} share", f"{quantization.share:.1%} of multiply-adds"))
             lines.append(("Fallback layers", listed(quantization.fallback_layers, 5) or "none"))
         lines += [("Profile", describe(profile)) for profile in self.profiles]
@@ -183,22 +190,21 @@ class Report(Findings):
         lines.append(("Measured on", self.evaluation.candidate_label))
         if self.audit:
             lines.append(("Audit", f"{self.builder or 'engine'}: {self.audit.summary()}"))
-        lines += self._speed_facts()
-        lines += [("Estimated speed", estimate.headline()) for estimate in self.estimates]
+        if self.engine_checks and (latency := self.engine_checks.latency):
+            times = f"median {latency.median_ms:.2f} ms, p99 {latency.p99_ms:.2f} ms"
+            lines.append(("Latency", f"{times}, {latency.throughput:.0f} samples/s"))
         lines += [("Estimated time", estimate.breakdown()) for estimate in self.estimates[:1]]
         tried = quantization.trade_off if quantization else None
         return lines + [("Tuned", text) for text in (tried.measured() if tried else ())]
 
     def summary(self) -> str:
         """Returns the verdict and its details, as the terminal shows them."""
-        lines = self.facts()
+        lines = self.answer() + self.facts()
         lines += [("Failed", f"{check.message} {self.advice(check)}") for check in self.failures]
         if self.diagnosis:
             lines.append(("Cause", self.diagnosis.message))
         if self.remedy:
             lines.append(("Remedy", self.remedy))
-        if self.next_step and self.next_step.command:
-            lines.append(("Next", self.next_step.command))
         lines += [("Warning", f"{check.message} {check.remedy}") for check in self.warnings]
         lines += [("Note", note) for note in self.notes]
         lines += self.times.facts()
@@ -220,17 +226,6 @@ class Report(Findings):
         values = self.model_dump(mode="json")
         first = {key: values[key] for key in ("format", "version", "verdict", "evidence")}
         return json.dumps({**first, "checks": values["checks"], **values}, indent=1) + "\n"
-
-    def _speed_facts(self) -> list[tuple[str, str]]:
-        if speed := self.speed:
-            times = f"{speed.candidate_ms:.2f} ms against {speed.float_ms:.2f} ms"
-            return [("Speed", f"{speed.speedup:.2f} times float's on this CPU ({times})")]
-        if self.engine_checks and (latency := self.engine_checks.latency):
-            gain = self.engine_checks.speedup
-            against = f"; {gain:.2f} times the speed of FP16" if gain else ""
-            times = f"median {latency.median_ms:.2f} ms, p99 {latency.p99_ms:.2f} ms"
-            return [("Latency", f"{times}, {latency.throughput:.0f} samples/s{against}")]
-        return []
 
 
 def load_report(path: Path) -> Report:

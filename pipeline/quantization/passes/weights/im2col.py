@@ -77,7 +77,6 @@ class Im2colSampler:
         for load in self._loads(further):
             self._start(load)
             yield [layer.name for layer in load], self._completed(make_runner())
-        self._start([])
 
     def _start(self, layers: list[Layer]) -> None:
         self._layers, self._recording = layers, Recording(math.inf)

@@ -1,6 +1,6 @@
 """The pass that fits each quantized layer's weights and bias."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,27 +74,36 @@ class WeightFitting(Pass):
     without: tuple[str, ...]
 
     def run(self, state: QuantizationState) -> None:
-        plan, evaluator, float_pass = state.plan, state.evaluator, state.observed.float_pass
-        assert float_pass is not None
-        evaluator.free_memory()
-        techniques = [name for name in self.part_switches if name not in self.without]
-        jobs = {job.layer.name: job for job in _jobs(state, techniques)}
-        inputs = [evaluator.key, state.observed.model.digest, len(float_pass.sampler.source)]
-        keys = {name: [inputs, job.key()] for name, job in jobs.items()}
-        results = {name: known for name in jobs if (known := evaluator.memo.load(LAYER_FIT, keys[name]))}
-        missing = {name: job for name, job in jobs.items() if name not in results}
-        for name, result in track(_fits(float_pass, state.observed.divisors, missing), "Fitting weights", len(missing)):
-            evaluator.memo.store(LAYER_FIT, keys[name], result)
-            results[name] = result
-        fits = [state.fitted, *(Fitted() for _ in range(FOLDS))]
-        for name in jobs:
-            plan.sensitivity[name] = Sensitivity.model_validate(results[name].value)
-            for key, array in results[name].arrays.items():
-                number, _, part = key.partition(":")
-                fits[int(number)].arrays[part] = array
-        if techniques and evaluator.data.batch_count > 1:
-            state.fold_fits = fits[1:]
-        release_memory()
+        fit_weights(state, self.without)
+
+
+def fit_weights(state: QuantizationState, without: Container[str]) -> None:
+    """Fits every quantized layer to the plan's scales, in place of any earlier fit."""
+    plan, evaluator, float_pass = state.plan, state.evaluator, state.observed.float_pass
+    assert float_pass is not None
+    evaluator.free_memory()
+    techniques = [name for name in WeightFitting.part_switches if name not in without]
+    jobs = {job.layer.name: job for job in _jobs(state, techniques)}
+    inputs = [evaluator.key, state.observed.model.digest, len(float_pass.sampler.source)]
+    keys = {name: [inputs, job.key()] for name, job in jobs.items()}
+    results = {name: known for name in jobs if (known := evaluator.memo.load(LAYER_FIT, keys[name]))}
+    missing = {name: job for name, job in jobs.items() if name not in results}
+    for name, result in track(_fits(float_pass, state.observed.divisors, missing), "Fitting weights", len(missing)):
+        evaluator.memo.store(LAYER_FIT, keys[name], result)
+        results[name] = result
+    state.fitted = state.fitted.with_weights_of(Fitted())
+    fits = [state.fitted, *(Fitted() for _ in range(FOLDS))]
+    for name in jobs:
+        earlier = (
+            plan.sensitivity[name].model_dump(include={"accumulated", "confirmed"}) if name in plan.sensitivity else {}
+        )
+        plan.sensitivity[name] = Sensitivity.model_validate(results[name].value | earlier)
+        for key, array in results[name].arrays.items():
+            number, _, part = key.partition(":")
+            fits[int(number)].arrays[part] = array
+    if techniques and evaluator.data.batch_count > 1:
+        state.fold_fits = fits[1:]
+    release_memory()
 
 
 def _jobs(state: QuantizationState, techniques: list[str]) -> Iterator[_FitJob]:

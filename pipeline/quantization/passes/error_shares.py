@@ -11,9 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.core.graph.model import Model
+from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan
+from pipeline.core.runtime.progress import log
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.render import render_in_fp32
+from pipeline.quantization.base import Pass
 from pipeline.quantization.state import QuantizationState
 from pipeline.quantization.trials import Simulator, Trials
 from pipeline.verify.measure.judge import Judge
@@ -24,13 +27,28 @@ FEWEST_PROBES, MOST_PROBES = 18, 64
 PROBES_MACS = 1e12  # probes x samples x the model's multiply-adds
 PROBES_NODES = 20_000  # probes x the model's nodes, since each loads the model anew
 MOST_SAMPLES = 16
-WORTH = 4  # by judgement: a change is worth having if each 1% of time removes this many percent of the error
 Groups = tuple[str, ...]
 
 
-def is_worth(error_share: float, time_share: float) -> bool:
-    """Whether removing this share of the error justifies adding this share of the time."""
-    return error_share >= WORTH * time_share
+@dataclass(frozen=True)
+class ErrorShares(Pass):
+    """Runs where the budget is missed, to tell the searches where to look."""
+
+    needs = ("judgement",)
+    gives = ("error shares",)
+    standard_only = True
+    switch = "search"
+
+    budget: SearchBudget
+
+    def applies(self, state: QuantizationState) -> bool:
+        return super().applies(state) and state.misses(self.budget)
+
+    def run(self, state: QuantizationState) -> None:
+        assert state.judgement is not None
+        message = "%s is %.4f on the calibration data, and %g is wanted: searching"
+        log.info(message, state.judgement.measure, state.judgement.retention, self.budget.retention)
+        state.harm.error_shares = _error_shares(state)
 
 
 @dataclass(frozen=True)
@@ -50,7 +68,7 @@ class _Probe:
         return self.judge.score(self.simulator(render_in_fp32(self.model, plan, self.fitted))).error
 
 
-def error_shares(state: QuantizationState) -> dict[str, float]:
+def _error_shares(state: QuantizationState) -> dict[str, float]:
     """Returns each movable group's share of the error, and records it in the plan for those probed singly."""
     plan, groups, evaluator = state.plan, state.plan.movable_groups, state.evaluator
     samples = min(evaluator.probe_samples, MOST_SAMPLES, len(evaluator.data))

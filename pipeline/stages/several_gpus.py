@@ -1,0 +1,72 @@
+"""--gpu given several times: a release for each, in a folder of its name. Each reuses the earlier ones' work."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from pipeline.core.errors import InputError
+from pipeline.core.output_folder import MANIFEST, MODEL
+from pipeline.core.recipe import Recipe
+from pipeline.core.runtime.progress import log
+from pipeline.core.wording import printable
+from pipeline.quantization.result import Quantized
+from pipeline.stages.goals import goal_for
+from pipeline.verify.report.schema import Report
+
+Result = TypeVar("Result", Report, Quantized)
+
+
+@dataclass(frozen=True)
+class Releases(Generic[Result]):
+    """The result for each GPU, under the name of its folder."""
+
+    releases: dict[str, Result]
+
+    @property
+    def passed(self) -> bool:
+        return all(result.passed for result in self.releases.values())
+
+    def summary(self) -> str:
+        """Returns a line for all releases together, and then each one's summary."""
+        failed = [name for name, result in self.releases.items() if not result.passed]
+        first = f"FAIL for {', '.join(failed)}" if failed else f"PASS for {', '.join(self.releases)}"
+        parts: list[str] = [f"== {printable(name)} ==\n{result.summary()}" for name, result in self.releases.items()]
+        return "\n\n".join([printable(first), *parts])
+
+
+def recipes_by_folder(out: Path, recipe: Recipe) -> dict[Path, Recipe]:
+    """Returns the recipe for each output folder: `out` itself, unless there are several GPUs."""
+    if len(recipe.gpu) < 2:
+        return {out: recipe}
+    if recipe.tune or recipe.plan:
+        flag = "--tune times plans on this machine's GPU" if recipe.tune else "--plan replays one plan"
+        raise InputError(f"{flag}, and --gpu is given {len(recipe.gpu)} times. Give it once.")
+    if any((out / name).exists() for name in (MODEL, MANIFEST)):
+        raise InputError(
+            f"{out} holds a release of its own, which would stay beside the new ones. Choose another --out."
+        )
+    recipes: dict[Path, Recipe] = {}
+    for gpu in recipe.gpu:
+        own = replace(recipe, gpu=(gpu,))
+        goal_for(own)
+        name = Path(gpu).stem if Path(gpu).suffix == ".toml" else Path(gpu).name
+        if any(folder.name.lower() == name.lower() for folder in recipes):
+            raise InputError(f"Two of --gpu would share the folder {out / name}. Drop one, or rename its file.")
+        if recipe.baseline and (recipe.baseline / name).is_dir():
+            own = replace(own, baseline=recipe.baseline / name)
+        recipes[out / name] = own
+    return recipes
+
+
+def for_each_gpu(
+    recipes: dict[Path, Recipe], command: Callable[[Path, Recipe, Sequence[Path]], Result]
+) -> Result | Releases[Result]:
+    """Runs a command for each folder, with the folders that came before it."""
+    results: dict[Path, Result] = {}
+    for folder, recipe in recipes.items():
+        if len(recipes) == 1:
+            return command(folder, recipe, ())
+        log.info("Planning for %s", folder.name)
+        results[folder] = command(folder, recipe, list(results))
+    return Releases({folder.name: result for folder, result in results.items()})
