@@ -10,7 +10,7 @@ from pipeline.quantization.passes.control_flow import Bodies, BodyFallback
 from pipeline.quantization.passes.equalization import Equalization
 from pipeline.quantization.passes.error_shares import ErrorShares
 from pipeline.quantization.passes.fallback import FallbackSearch
-from pipeline.quantization.passes.fp16 import Fp16Precision, Fp16Range
+from pipeline.quantization.passes.fp16 import Fp16Precision, Fp16Range, Fp32Boxes
 from pipeline.quantization.passes.fp32_islands import Fp32Islands
 from pipeline.quantization.passes.imported import ImportedThresholds
 from pipeline.quantization.passes.offsets import Offsets
@@ -40,6 +40,7 @@ PASSES: list[type[Pass]] = [
     WeightFitting,
     AccumulatedError,
     Fp16Range,
+    Fp32Boxes,
     Fp16Precision,
     BudgetCheck,
     ErrorShares,

@@ -35,6 +35,7 @@ class Estimator:
         self.batch = goal.batch or rows
         self.goal = goal.model_copy(update={"batch": self.batch})
         self._planner = KernelPlanner(model, specs, self.generation, self.batch / rows, options.tf32)
+        self.graph = self._planner.graph
 
     def milliseconds(self, plan: Plan) -> float:
         """Returns the plan's estimated time for one batch."""

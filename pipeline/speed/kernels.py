@@ -237,7 +237,7 @@ class _Lowering:
         self._write(group, "reformat" if changes_layout else "pointwise", self._bytes_read(group.reads) - saved)
         if changes_layout:  # and back into the layout that the next Conv reads
             moved = sum(2 * self.size(tensor, "int8") for tensor in group.writes)
-            self.found.append(Kernel(group.nodes[0].name, "reformat", "int8", 0, moved))
+            self.found.append(Kernel(group.nodes[0].name, "pointwise", "int8", 0, moved))
 
     def _write(self, group: FusedGroup, kind: KernelKind, moved: float) -> None:
         """Adds a kernel that writes the group's tensors in every type that is wanted."""

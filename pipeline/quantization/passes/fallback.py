@@ -26,7 +26,7 @@ from pipeline.verify.measure.judge import Judgement
 # All are set by judgement. The first five bound the time.
 MOST_STEPS = 8
 MOST_REJECTED = 3
-MOST_RETURNS = 2
+MOST_RETURNS = 3
 FEWEST_CANDIDATES = 12  # moves whose time is estimated for each pick
 MOST_ROUNDS = 60  # of picks for one step, after the first moves have been picked singly
 OVERSHOOT = 1.25  # a step aims to remove this many times the excess error, since its gain is only predicted
@@ -77,7 +77,8 @@ class _Search:
         self.shares = state.harm.error_shares
         self.moved: list[str] = []
         self.steps: list[SearchStep] = []
-        self.trials = 0
+        self.trials = self.returns = 0
+        self.affordable = max(NODES_TRIED // len(self.plan.nodes) // 4, FEWEST_CANDIDATES)
         self.touched = self._groups_touched()
 
     def reason(self, move: str) -> str:
@@ -107,26 +108,41 @@ class _Search:
         return MET
 
     def give_back(self) -> None:
-        """Undoes the moves that, by their shares, the budget has room for."""
-        tried: set[str] = set()
-        for _ in range(MOST_RETURNS):
-            if not self.now.meets(self.aim):
-                return
+        """Undoes the moves that, by their shares, the budget has room for. After a miss it trusts them less."""
+        trust = 1 / OVERSHOOT
+        rejected: list[list[str]] = []
+        while self.now.meets(self.aim) and self.returns < MOST_RETURNS:
             # In shares of the starting error, of which the moves have removed all but `now`.
-            room = (self._affordable_error(self.start) - self.now.error / max(self.start.error, 1e-30)) / OVERSHOOT
-            most_error, kept, spare = self._error_left(self.moved) + room, list(self.moved), []
-            for move in sorted(set(self.moved) - tried, key=lambda move: (-self._error_left([move]), move)):
-                fewer = [other for other in kept if other != move]
-                if fewer and self._error_left(fewer) <= most_error and self._ms(fewer) < self._ms(kept):
-                    kept = fewer
-                    spare.append(move)
-            if not spare:
+            room = self._affordable_error(self.start) - self.now.error / max(self.start.error, 1e-30)
+            kept = self._fewer_moves(self._error_left(self.moved) + trust * room)
+            if kept == self.moved:
                 return
-            found, ms = self._try(kept)
-            if found.meets(self.aim):
-                self.moved = kept
-                self._record(spare, True, found, ms)
-            tried.update(spare[-1:])
+            if kept not in rejected:
+                found, ms = self._try(kept)
+                self.returns += 1
+                if found.meets(self.aim):
+                    spare, self.moved = [move for move in self.moved if move not in kept], kept
+                    self._record(spare, True, found, ms)
+                    continue
+            elif trust < LEAST_STEP:
+                return
+            rejected.append(kept)
+            trust /= 2
+
+    def _fewer_moves(self, most_error: float) -> list[str]:
+        """Returns the moves without those that save the most time for the error that comes back."""
+        kept, ms, error = self.moved, self._ms(self.moved), self._error_left(self.moved)
+
+        def worth(move: str) -> float:
+            fewer = [other for other in self.moved if other != move]
+            return (ms - self._ms(fewer)) / max(self._error_left(fewer) - error, 1e-9)
+
+        candidates = heapq.nlargest(self.affordable, self.moved, key=lambda move: self._error_left([move]))
+        for move in sorted(candidates, key=worth, reverse=True):
+            fewer = [other for other in kept if other != move]
+            if fewer and self._error_left(fewer) <= most_error and self._ms(fewer) <= self._ms(kept):
+                kept = fewer
+        return kept
 
     def _groups_touched(self) -> dict[str, list[str]]:
         """Returns the groups whose error each move lowers. A skip edge goes to float with its layer."""
@@ -182,7 +198,7 @@ class _Search:
         costs = {moves: sum(macs[move] for move in moves) for moves in gains}
         mean_macs = self.plan.macs / len(self.shares)
         allowed = [moves for moves in gains if costs[moves] <= spare_macs and gains[moves] > 0]
-        affordable = max(NODES_TRIED // len(self.plan.nodes) // 4, FEWEST_CANDIDATES)
+        affordable = self.affordable
         candidates = heapq.nlargest(affordable, allowed, key=lambda moves: gains[moves] / (costs[moves] + mean_macs))
         count = 1 + max(len(moved) // affordable, len(self.shares) // MOST_ROUNDS) if len(moved) >= affordable else 1
         if count < len(candidates):  # otherwise all are taken, whatever they cost

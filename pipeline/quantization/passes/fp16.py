@@ -19,6 +19,7 @@ from pipeline.quantization.state import QuantizationState
 
 # By judgement: FP16 alone may use this share of the budget, and an error of the second size is never worth FP32.
 BUDGET_SHARE, NEGLIGIBLE_LOSS = 1 / 4, 1e-4
+DECODING_OPS = ("Add", "Sub", "Mul", "Div", "Pow", "Exp")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,30 @@ class Fp16Range(Pass):
                 continue
             if reason := why_not_fp16(model, node, amax):
                 entry.keep_out_of_fp16("overflow", reason)
+
+
+@dataclass(frozen=True)
+class Fp32Boxes(Pass):
+    """Decodes in FP32 inside the kernel that writes the FP32 output anyway. FP16 has half-pixel steps from 512 up."""
+
+    gives = ("float types",)
+
+    def applies(self, state: QuantizationState) -> bool:
+        return state.plan.float_type == "fp16" and state.plan.goal.gpu is not None
+
+    def run(self, state: QuantizationState) -> None:
+        graph = state.estimator.graph
+        widened: set[str] = set()
+        for group in graph.groups:
+            if group.kind != "pointwise" or not graph.outputs.issuperset(group.writes):
+                continue
+            for node in group.nodes:
+                entry = state.plan.nodes[node.name]
+                if entry.rule == "tail" and (node.op_type in DECODING_OPS or not widened.isdisjoint(node.input)):
+                    entry.keep_out_of_fp16(
+                        "tail", "decode tail: FP32 costs nothing in the kernel that writes the output"
+                    )
+                    widened.update(node.output)
 
 
 @dataclass(frozen=True)
