@@ -33,7 +33,7 @@ ALL_ROWS = (
     Row("floor", "Floor: decode and one float forward pass", "floor"),
     Row("fast", "trt-pipeline, fast", "ours", ("--effort", "fast")),
     Row("standard", "trt-pipeline, standard", "ours"),
-    Row("standard-fp16", "trt-pipeline, standard, FP16 remainder", "ours", ("--float", "fp16")),
+    Row("standard-fp32", "trt-pipeline, standard, FP32 remainder", "ours", ("--float", "fp32")),
     Row("floor-run", "Floor of calibration and validation data", "floor", whole_job=True),
     Row("run", "trt-pipeline run", "ours", whole_job=True),
     Row("run-again", "run again, with another budget", "ours", ("--min-retention", "0.98"), True, "run"),

@@ -1,7 +1,7 @@
 """Holding the plan against the accuracy budget, on all calibration samples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.core.options import Budget, SearchBudget
 from pipeline.core.plan import Search, SearchStep
@@ -12,6 +12,7 @@ from pipeline.quantization.state import QuantizationState
 from pipeline.verify.measure.judge import Judgement
 
 FEWEST_JUDGED_SAMPLES = 4  # chosen: two for each fold
+MOST_MARGIN = 0.15  # of the allowed loss; by judgement, so that few samples don't cost much speed
 MET = "the budget is met"
 
 
@@ -37,6 +38,12 @@ class BudgetCheck(Pass):
         judgement = state.judge(state.plan)
         state.record_trial("before the search", state.plan, judgement)
         record_judgement(state, judgement, self.budget)
+
+
+def with_margin(budget: SearchBudget, judgement: Judgement) -> SearchBudget:
+    """Returns what the search aims at. A plan that only just meets the budget here misses it on half of all new data."""
+    margin = min(judgement.uncertainty, MOST_MARGIN * (1 - budget.retention))
+    return replace(budget, search_retention=budget.retention + margin)
 
 
 def record_judgement(

@@ -17,6 +17,7 @@ from pipeline.core.runtime.progress import log
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.render import render_in_fp32
 from pipeline.quantization.base import Pass
+from pipeline.quantization.passes.budget import with_margin
 from pipeline.quantization.state import QuantizationState
 from pipeline.quantization.trials import Simulator, Trials
 from pipeline.verify.measure.judge import Judge
@@ -32,7 +33,7 @@ Groups = tuple[str, ...]
 
 @dataclass(frozen=True)
 class ErrorShares(Pass):
-    """Runs where the budget is missed, to tell the searches where to look."""
+    """Runs where the budget is missed or only just met, to tell the searches where to look."""
 
     needs = ("judgement",)
     gives = ("error shares",)
@@ -42,11 +43,12 @@ class ErrorShares(Pass):
     budget: SearchBudget
 
     def applies(self, state: QuantizationState) -> bool:
-        return super().applies(state) and state.misses(self.budget)
+        found = state.judgement
+        return super().applies(state) and found is not None and not found.meets(with_margin(self.budget, found))
 
     def run(self, state: QuantizationState) -> None:
         assert state.judgement is not None
-        message = "%s is %.4f on the calibration data, and %g is wanted: searching"
+        message = "%s is %.4f on the calibration data, and %g is wanted, with a margin: searching"
         log.info(message, state.judgement.measure, state.judgement.retention, self.budget.retention)
         state.harm.error_shares = _error_shares(state)
 

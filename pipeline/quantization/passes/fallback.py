@@ -16,7 +16,7 @@ from pipeline.core.plan import Plan, SearchStep
 from pipeline.core.runtime.progress import log
 from pipeline.core.wording import counted
 from pipeline.quantization.base import Pass
-from pipeline.quantization.passes.budget import MET, record_judgement
+from pipeline.quantization.passes.budget import MET, record_judgement, with_margin
 from pipeline.quantization.passes.offsets import ERROR_REMOVED, take_offsets
 from pipeline.quantization.passes.weights.weight_fitting import fit_weights
 from pipeline.quantization.state import QuantizationState
@@ -31,7 +31,7 @@ FEWEST_CANDIDATES = 12  # moves whose time is estimated for each pick
 MOST_ROUNDS = 60  # of picks for one step, after the first moves have been picked singly
 OVERSHOOT = 1.25  # a step aims to remove this many times the excess error, since its gain is only predicted
 LEAST_STEP = 0.08  # of the error; changed roundings alone move it by nearly as much
-MARGIN = 0.85  # of the allowed loss: new data loses somewhat more, and where no GPU's time is at stake we leave room
+MOST_OVERSHOOT = 0.15  # of the allowed error
 LEAST_TIME_SHARE = 1e-3  # no move counts as cheaper than this
 # A float layer costs more at batches above the planned one, so 1% of the multiply-adds also counts as 0.3% of time.
 ARITHMETIC_COST = 0.3
@@ -53,7 +53,7 @@ class FallbackSearch(Pass):
 
     def run(self, state: QuantizationState) -> None:
         start = state.judgement
-        if start is None or start.meets(self.budget):
+        if start is None or not state.harm.error_shares or start.meets(with_margin(self.budget, start)):
             return
         search = _Search(state, self, start)
         stopped = search.move_until_met()
@@ -72,8 +72,7 @@ class _Search:
     def __init__(self, state: QuantizationState, options: FallbackSearch, start: Judgement) -> None:
         self.state, self.plan, self.budget, self.without = state, state.plan, options.budget, options.without
         self.start = self.now = start
-        with_margin = replace(self.budget, search_retention=1 - MARGIN * (1 - self.budget.retention))
-        self.aim = self.budget if self.plan.goal.gpu else with_margin
+        self.aim = with_margin(self.budget, start)
         self.shares = state.harm.error_shares
         self.moved: list[str] = []
         self.steps: list[SearchStep] = []
@@ -92,7 +91,7 @@ class _Search:
                 return f"{MOST_STEPS} steps did not meet the budget"
             allowed = self._affordable_error(self.now)
             # After a step too small to measure, the next aims to remove twice as much.
-            wanted = max(min((1 - allowed) * OVERSHOOT, 1 - MARGIN * allowed), LEAST_STEP)
+            wanted = max(min((1 - allowed) * OVERSHOOT, 1 - (1 - MOST_OVERSHOOT) * allowed), LEAST_STEP)
             step = self._plan_step(max(1 - wanted * 2 ** len(rejected), (1 - wanted) / 2 ** len(rejected)))
             if not step:
                 return "no further step is worth its cost"
