@@ -12,6 +12,7 @@ from onnx import ModelProto
 
 from pipeline.core.errors import InputError, MachineError, one_line
 from pipeline.core.graph.model import Model, TensorSpec, is_inline
+from pipeline.core.runtime.fixed_noise import NOISE_START, noise_start, with_fixed_noise
 from pipeline.core.runtime.memory import MAPPED_BYTES
 from pipeline.core.runtime.parallel import core_count, thread_count
 from pipeline.core.samples import Arrays
@@ -37,7 +38,10 @@ class Runner(Protocol):
 
 
 class OnnxRunner:
-    """A model on ONNX Runtime. Q/DQ is simulated in float unless `integer_kernels` is set. Picklable."""
+    """A model on ONNX Runtime. Q/DQ is simulated in float unless `integer_kernels` is set. Picklable.
+
+    Random operators give the same noise for the same feed, in every copy of the model, unless `fresh_noise` is set.
+    """
 
     def __init__(
         self,
@@ -45,8 +49,10 @@ class OnnxRunner:
         label: str = "ONNX Runtime",
         device: Literal["cpu", "cuda"] = "cpu",
         integer_kernels: bool = False,
+        fresh_noise: bool = False,
     ) -> None:
         self.model, self.label, self.device, self.integer_kernels = model, label, device, integer_kernels
+        self.fresh_noise, self._has_fixed_noise = fresh_noise, False
         self._session: ort.InferenceSession | None = None
         self._external_weights: list[ort.OrtValue] = []
         self._lock = threading.Lock()
@@ -55,14 +61,16 @@ class OnnxRunner:
         self._fed_weights: Arrays = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OnnxRunner, (self.model, self.label, self.device, self.integer_kernels)
+        return OnnxRunner, (self.model, self.label, self.device, self.integer_kernels, self.fresh_noise)
 
     def infer(self, feed: Arrays) -> Arrays:
         with self._lock:
             self._session = self._session or self._open()
             session = self._session
+        noise = {NOISE_START: noise_start(feed)} if self._has_fixed_noise else {}
         try:
-            results = session.run(None, {spec.name: feed[spec.name] for spec in self.model.inputs} | self._fed_weights)
+            inputs = {spec.name: feed[spec.name] for spec in self.model.inputs}
+            results = session.run(None, inputs | self._fed_weights | noise)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             raise _explain(error, f"ONNX Runtime cannot run {self.model.label} on this data") from error
         return dict(zip(self.model.output_names, results, strict=True))
@@ -75,6 +83,9 @@ class OnnxRunner:
         configured = [(name, PROVIDER_OPTIONS.get(name, {})) for name in providers]
         try:
             model = self._with_weights_as_inputs() if self._feeds_weights else self.model
+            if not self.fresh_noise:
+                given, model = model, with_fixed_noise(model)
+                self._has_fixed_noise = model is not given
             graph, disabled = model.skeleton().SerializeToString(), () if self.integer_kernels else QDQ_REWRITES
             session = ort.InferenceSession(graph, self._options(model), configured, disabled_optimizers=disabled)
         except Exception as error:

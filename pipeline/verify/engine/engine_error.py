@@ -6,7 +6,7 @@ from float. It is blamed only where it is several times further, for one part an
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ class Comparison:
     simulation: Runner | None
     task: Task
     min_sqnr: float
+    random_outputs: Collection[str] = ()  # the engine draws other noise for these than any reference
 
     def at(self, point: Point, engine: Callable[[Arrays], Arrays], feeds: Iterable[Arrays]) -> ShapeCheck:
         """Runs the feeds of one profile shape and returns the error of each output part."""
@@ -75,7 +76,9 @@ class Comparison:
         batch = Batch(feed, (Sample(""),) * (len(first) if first.ndim else 1))
         computed, given = self.reference.infer(feed), engine(feed)
         # Behind a plugin there is nothing to compare with, and the tensors that enter it are no outputs of the engine.
-        expected = {name: array for name, array in computed.items() if name in given}
+        expected = {
+            name: array for name, array in computed.items() if name in given and name not in self.random_outputs
+        }
         unmatched = screen_reference({name: array for name, array in given.items() if name not in expected})
         faults.update((name, f"Output {name!r} holds NaN") for name in unmatched.faults)
         task = self.task if set(self.task.decoded) <= expected.keys() else Task(sections=self.task.sections)

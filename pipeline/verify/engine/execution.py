@@ -24,6 +24,7 @@ from pipeline.core.graph.operators import is_plugin
 from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.options import Compute, EngineOptions
 from pipeline.core.output_folder import BUILD_RECORD
+from pipeline.core.runtime.fixed_noise import noise_dependent
 from pipeline.core.runtime.progress import log, track
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Source
@@ -88,7 +89,8 @@ def check_engine(
     _check_interface(engine, float_model, source)
     reference = OnnxRunner(before_plugins(float_model), device=compute.device)
     simulation = OnnxRunner(with_fp16_rounding(before_plugins(simulated)), device=compute.device) if simulated else None
-    comparison = Comparison(reference, simulation, task, options.min_sqnr)
+    random_outputs = sorted(noise_dependent(float_model).intersection(float_model.output_names))
+    comparison = Comparison(reference, simulation, task, options.min_sqnr, random_outputs)
     points = list(profile_points(engine.profiles))
     for point in track(points, "Checking the engine's shapes", len(points)):
         feeds = islice(feeds_at(source, point.shapes), BATCHES_AT_EACH_SHAPE)
@@ -100,6 +102,10 @@ def check_engine(
         plugins = ", ".join(sorted({node.op_type for node in float_model.nodes if is_plugin(node)}))
         checks.notes.append(
             f"ONNX Runtime cannot run {plugins}, so {', '.join(unchecked)} could be checked only for NaN."
+        )
+    if random_outputs:
+        checks.notes.append(
+            f"The engine draws its own random numbers, so {', '.join(random_outputs)} could be checked only for NaN."
         )
     if simulated is None:
         checks.notes.append(
