@@ -8,10 +8,20 @@ import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.samples import Arrays, Sample
-from pipeline.tasks.task import POINTS, Measure, PredictionView, Scoring, Task, against_float, ratio, sample_indices
+from pipeline.tasks.near_ties import MODEL_ERROR, Contest, contest, expected_accuracy, joined_contests
+from pipeline.tasks.task import (
+    POINTS,
+    USUAL_MODEL_ERROR,
+    Measure,
+    PredictionView,
+    Scoring,
+    Task,
+    against_float,
+    ratio,
+    sample_indices,
+)
 
 TOP_K = 5  # ImageNet's top-5
-NOISE_TOP_K = 10  # logit noise is measured on this many top classes; chosen, as the rest hardly ever become top-1
 # Noise t on the gap between two logits, with gaps spread evenly near 0, costs t**2 / 8 of expected accuracy for
 # every t**2 / 6 of squared change in the probabilities.
 ACCURACY_PER_SQUARED_CHANGE = 0.75
@@ -19,6 +29,10 @@ SAMPLES_PER_CHANGE = 50  # by judgement: a good INT8 classifier changes about on
 # Chosen bounds: a mean top probability under 1.5 times chance, and under 0.55, says nothing about the answers.
 MIN_OVER_CHANCE, MIN_BINARY_CONFIDENCE = 1.5, 0.55
 MIN_PROBABILITY = 1e-12  # keeps the logarithm finite
+NEAR_CHANCE = (
+    "The float model's probabilities are near chance on this data, so its logits were compared. "
+    "Check the preprocessing, and use data like that of production."
+)
 
 
 class Answers(NamedTuple):
@@ -29,7 +43,8 @@ class Answers(NamedTuple):
     best: np.ndarray  # the float model's probability of its own answer
     kept: np.ndarray  # and of the candidate's
     squared_change: np.ndarray
-    logit_noise: np.ndarray
+    logit_noise: np.ndarray  # among the contending classes
+    contest: Contest
 
 
 class LabelRank(NamedTuple):
@@ -58,6 +73,10 @@ class Classify(Task):
         """The number of classes."""
         return max(self.width, 2)
 
+    @property
+    def scored(self) -> tuple[str, ...]:
+        return (self.output,)
+
     def predict(self, outputs: Arrays, feed: Arrays) -> np.ndarray:
         """Returns log-probabilities, [rows, classes]."""
         values = outputs[self.output].reshape(-1, self.width).astype(np.float64)
@@ -71,14 +90,15 @@ class Classify(Task):
     def agree(self, reference: np.ndarray, candidate: np.ndarray) -> Answers:
         rows, expected = np.arange(len(reference)), np.exp(reference)
         answer, given = reference.argmax(axis=1), candidate.argmax(axis=1)
-        top_classes = np.argsort(-reference, axis=1)[:, :NOISE_TOP_K]
+        found = contest(reference, candidate)
         return Answers(
             answer,
             answer == given,
             expected[rows, answer],
             expected[rows, given],
             np.square(expected - np.exp(candidate)).sum(axis=1),
-            np.take_along_axis(candidate - reference, top_classes, axis=1).var(axis=1),
+            np.take_along_axis(candidate - reference, found.classes, axis=1).var(axis=1),
+            found,
         )
 
     def loss(self, agreement: Answers) -> float:
@@ -86,9 +106,11 @@ class Classify(Task):
 
     def estimate(self, agreements: Sequence[Answers]) -> Scoring | None:
         sample_of = sample_indices([len(each.answer) for each in agreements])
-        rows = Answers(*map(np.concatenate, zip(*agreements, strict=True)))
-        if not len(sample_of) or rows.best.mean() < min(MIN_OVER_CHANCE / self.classes, MIN_BINARY_CONFIDENCE):
+        rows = _joined(agreements)
+        if not len(sample_of):
             return None
+        if rows.best.mean() < min(MIN_OVER_CHANCE / self.classes, MIN_BINARY_CONFIDENCE):
+            return _logit_signal(rows, sample_of, len(agreements))
 
         def at(weights: np.ndarray) -> np.ndarray:
             weight = weights[sample_of]
@@ -101,9 +123,8 @@ class Classify(Task):
 
         support = np.bincount(rows.answer, minlength=self.classes)
         metrics = Measure(("estimated top-1 kept", "same answer as float"), at, support)
-        return Scoring(
-            metrics, sample_errors=np.bincount(sample_of, rows.logit_noise, len(agreements)) / len(sample_of)
-        )
+        errors = np.bincount(sample_of, rows.logit_noise, len(agreements)) / len(sample_of)
+        return Scoring(metrics, sample_errors=errors, model_error=USUAL_MODEL_ERROR)
 
     def grade(self, prediction: np.ndarray, sample: Sample) -> LabelRank | None:
         label = sample.class_index
@@ -125,13 +146,39 @@ class Classify(Task):
         same = np.array([each.same[0] for each in agreements])
         hits["same answer as float"] = np.stack([np.ones_like(same), same])
         answers = np.array([graded.answer for graded in reference])
-        return Scoring(accuracy(hits, labels, self.classes), chance=chance_accuracy(labels, answers, self.classes))
+        return Scoring(
+            accuracy(hits, labels, self.classes),
+            chance=chance_accuracy(labels, answers, self.classes),
+            expected=(expected_accuracy("top-1", _joined(agreements).contest, labels, self.classes),),
+            model_error=MODEL_ERROR,
+        )
 
     def show(self, prediction: np.ndarray, sample: Sample) -> PredictionView:
         best = np.argsort(-prediction[0], kind="stable")[:3]
         return PredictionView(
             ", ".join(f"{self.class_name(index)}: {np.exp(prediction[0, index]):.2f}" for index in best)
         )
+
+
+def _joined(agreements: Sequence[Answers]) -> Answers:
+    *columns, contests = zip(*agreements, strict=True)
+    answer, same, best, kept, squared_change, logit_noise = map(np.concatenate, columns)
+    return Answers(answer, same, best, kept, squared_change, logit_noise, joined_contests(contests))
+
+
+def _logit_signal(rows: Answers, sample_of: np.ndarray, samples: int) -> Scoring | None:
+    """Holds the noise against the differences between the logits, for a model whose probabilities are near chance.
+
+    Such probabilities would look unchanged even if every answer were another.
+    """
+    signal = np.bincount(sample_of, rows.contest.gaps.var(axis=1), samples)
+    noise = np.bincount(sample_of, rows.logit_noise, samples)
+    if not signal.any():
+        return None
+    measure = Measure(
+        ("logit signal kept",), lambda weights: against_float(1 - ratio(weights @ noise, weights @ signal)[None])
+    )
+    return Scoring(measure, sample_errors=noise / signal.sum(), notes=(NEAR_CHANCE,))
 
 
 def accuracy(hits: dict[str, np.ndarray], labels: np.ndarray, classes: int) -> Measure:

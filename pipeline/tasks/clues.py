@@ -1,14 +1,21 @@
 """What there is to go by in recognizing a task: the graph, one float run, the data and the options."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
 from pipeline.core.graph.model import Model
+from pipeline.core.graph.nodes import reads
+from pipeline.core.graph.operators import SELECTION_OPS, WEIGHTED_OPS
 from pipeline.core.graph.traversal import producer_chain
 from pipeline.core.options import TaskHints
 from pipeline.core.samples import Arrays, Sample, Source
 from pipeline.data.classes import metadata_names
 from pipeline.tasks.sections import KEEPS_VALUES
+
+EMBEDDING_NAME = re.compile("embed|last_hidden_state|pooler_output", re.IGNORECASE)
+# These show the same prediction in another form: logits as probabilities or as the best class.
+SHOWS_THE_SAME = KEEPS_VALUES | {"Softmax", "LogSoftmax", "Sigmoid", "ArgMax", "ReduceMax", "TopK", "LpNormalization"}
 
 
 @dataclass
@@ -36,6 +43,19 @@ class Clues:
     def model_names(self) -> tuple[str, ...]:
         """The class names in the metadata."""
         return metadata_names(self.model) or ()
+
+
+def find_heads(model: Model) -> dict[str, str]:
+    """Returns the tensor that each output shows. Outputs with the same one are forms of one prediction."""
+    picked_from: dict[str, str] = {}  # all that NMS or TopK selects belongs together, until a layer reads it
+    for node in model.nodes:
+        origin = next((picked_from[name] for name in reads(node) if name in picked_from), None)
+        if origin is None and node.op_type in SELECTION_OPS:
+            origin = producer_chain(model, node.input[0], SHOWS_THE_SAME)[-1]
+        if origin and node.op_type not in WEIGHTED_OPS:
+            picked_from.update(dict.fromkeys(node.output, origin))
+    shown = {name: producer_chain(model, name, SHOWS_THE_SAME)[-1] for name in model.output_names}
+    return {name: picked_from.get(tensor, tensor) for name, tensor in shown.items()}
 
 
 def last_operator(model: Model, output: str) -> str | None:

@@ -18,13 +18,13 @@ from pipeline.core.samples import Arrays, Batch, Sample, Source
 from pipeline.core.wording import counted
 from pipeline.data.classes import metadata_names
 from pipeline.tasks.classify import Classify
-from pipeline.tasks.clues import last_operator
+from pipeline.tasks.clues import EMBEDDING_NAME, last_operator
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.head import FinalHead
 from pipeline.tasks.detection.layouts.detr import QueryHead
 from pipeline.tasks.detection.layouts.yolo import DenseHead
 from pipeline.tasks.embed import Embed
-from pipeline.tasks.recognize import EMBEDDING_NAME, NORMALIZING_OPS, PROBABILITY_OPS, completed, read_outputs
+from pipeline.tasks.recognize import NORMALIZING_OPS, PROBABILITY_OPS, completed, read_outputs
 from pipeline.tasks.restore import Restore
 from pipeline.tasks.selections import contains_op
 from pipeline.tasks.semantic import Semantic

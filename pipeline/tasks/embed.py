@@ -8,9 +8,12 @@ import numpy as np
 
 from pipeline.core.samples import Arrays, Sample
 from pipeline.tasks.classify import accuracy
-from pipeline.tasks.task import POINTS, Measure, OutputPart, Scoring, Task, against_float, ratio
+from pipeline.tasks.near_ties import Contest, contest, expected_accuracy, joined_contests
+from pipeline.tasks.task import POINTS, USUAL_MODEL_ERROR, Measure, OutputPart, Scoring, Task, against_float, ratio
 
 QUERIES_AT_ONCE = 256  # chosen, to bound the memory of the cosine matrix
+NEIGHBOUR_ACCURACY = "nearest-neighbour accuracy"
+USUAL_GAP = 2.0  # chosen: about the median gap between a calibrated classifier's two best logits
 
 
 class Embedding(NamedTuple):
@@ -92,17 +95,35 @@ class Embed(Task):
         labels = np.array([labelled.label for labelled in reference])
         if not 1 < len(set(labels)) < len(labels):
             return None
-        hits = np.stack([labels[_neighbours(side)] == labels for side in (reference, candidate)])
+        present, places = np.unique(labels, return_inverse=True)
+        contests, answers = [], []
+        for expected, given in zip(_class_scores(reference, places), _class_scores(candidate, places), strict=True):
+            contests.append(contest(expected, given))
+            answers.append([expected.argmax(axis=1), given.argmax(axis=1)])
+        hits = np.hstack(answers) == places
         counts = np.bincount(labels)
-        chance = POINTS * float((counts * (counts - 1)).sum()) / (len(labels) * (len(labels) - 1))
-        return Scoring(accuracy({"nearest-neighbour accuracy": hits}, labels, len(counts)), chance=chance)
+        return Scoring(
+            accuracy({NEIGHBOUR_ACCURACY: hits}, labels, len(counts)),
+            chance=POINTS * float((counts * (counts - 1)).sum()) / (len(labels) * (len(labels) - 1)),
+            expected=(
+                expected_accuracy(NEIGHBOUR_ACCURACY, _as_logits(joined_contests(contests)), places, len(present)),
+            ),
+            model_error=USUAL_MODEL_ERROR,
+        )
 
 
-def _neighbours(labelled: Sequence[LabelledVector]) -> np.ndarray:
-    """Returns the index of each sample's nearest other sample."""
-    directions, nearest = np.stack([each.direction for each in labelled]), []
+def _class_scores(labelled: Sequence[LabelledVector], classes: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields each sample's cosine to the nearest other sample of every class, as [some samples, classes]."""
+    directions = np.stack([each.direction for each in labelled])
+    order = np.argsort(classes, kind="stable")
+    class_starts = np.unique(classes[order], return_index=True)[1]
     for start in range(0, len(directions), QUERIES_AT_ONCE):
         cosines = directions[start : start + QUERIES_AT_ONCE] @ directions.T
-        np.fill_diagonal(cosines[:, start:], -np.inf)
-        nearest.append(cosines.argmax(axis=1))
-    return np.concatenate(nearest)
+        np.fill_diagonal(cosines[:, start:], -2)  # under any cosine
+        yield np.maximum.reduceat(cosines[:, order], class_starts, axis=1).astype(np.float64)
+
+
+def _as_logits(cosines: Contest) -> Contest:
+    """Scales gaps between cosines to the size of logits, from where the labels calibrate them."""
+    scale = USUAL_GAP / (np.median(cosines.gaps[:, 1]) or 1)
+    return Contest(cosines.classes, *(scale * each for each in cosines[1:]))

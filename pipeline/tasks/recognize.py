@@ -1,6 +1,5 @@
 """Recognizing a model's task. Output shapes alone are not enough: without other evidence, the task is `raw`."""
 
-import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +10,7 @@ from pipeline.core.options import TaskHints
 from pipeline.core.samples import Arrays, Batch, Sample, Source
 from pipeline.data.classes import metadata_names
 from pipeline.tasks.classify import Classify
-from pipeline.tasks.clues import Clues, last_operator
+from pipeline.tasks.clues import EMBEDDING_NAME, Clues, find_heads, last_operator
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.recognize_detector import as_detector, with_label_classes
 from pipeline.tasks.embed import Embed
@@ -24,7 +23,6 @@ LINEAR_OPS = frozenset({"Gemm", "MatMul", "Conv", "Add"})
 PROBABILITY_OPS = frozenset({"Softmax", "Sigmoid"})
 NORMALIZING_OPS = frozenset({"Div", "LpNormalization"})
 SOFTMAX_OPS = frozenset({"Softmax", "LogSoftmax"})
-EMBEDDING_NAME = re.compile("embed|last_hidden_state|pooler_output", re.IGNORECASE)
 EXPECTED_OUTPUTS = {
     "detect": "outputs in one of the layouts of --layout, or a --decoder",
     "segment": "YOLO boxes, scores and mask coefficients, beside prototypes [N, coefficients, H, W]",
@@ -77,7 +75,8 @@ def completed(task: Task, model: Model, outputs: Arrays, hints: TaskHints, sourc
             raise InputError(f"The outputs of {model.label}, {shapes}, fit both {layouts}. Choose one with --layout.")
         task = with_label_classes(task, source)
     names = task.class_names or _class_names(model, source, getattr(task, "classes", None))
-    return replace(task, sections=find_sections(model), selections=find_selections(model), class_names=names)
+    sections, selections = find_sections(model), find_selections(model)
+    return replace(task, sections=sections, selections=selections, class_names=names, heads=find_heads(model))
 
 
 def _class_names(model: Model, source: Source | None, classes: int | None) -> tuple[str, ...]:
@@ -136,7 +135,7 @@ class _Recognizer(Clues):
     def _is_classifier(self, name: str) -> bool:
         if self._told_to_classify:
             return True
-        if len(self.model.outputs) > 1:  # the other outputs would go unjudged
+        if len(self.model.outputs) > 1:  # nothing says which one holds the answer
             return False
         named = len(self.model_names) == self.outputs[name].shape[1]
         return (

@@ -6,6 +6,7 @@ about the power of the change that it makes, so the share kept can be estimated 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from pipeline.core.samples import Arrays, Geometry, Sample
 from pipeline.data.fitting import to_gray
 from pipeline.data.images import read_image
 from pipeline.tasks.image_input import check_proportions, image_of, shown_part
-from pipeline.tasks.task import POINTS, Measure, PredictionView, Scoring, Task, against_float, ratio
+from pipeline.tasks.task import POINTS, USUAL_MODEL_ERROR, Measure, PredictionView, Scoring, Task, against_float, ratio
 
 IMPROVEMENT = "improvement on the input"
 LEAST_ERROR = 1e-10  # caps PSNR at 100 dB
@@ -57,6 +58,10 @@ class Restore(Task):
         black, white = self.output_range[0]
         return f"an image in {self.output}, from {black:.3g} to {white:.3g}"
 
+    @property
+    def scored(self) -> tuple[str, ...]:
+        return (self.output,)
+
     def predict(self, outputs: Arrays, feed: Arrays) -> Restoration:
         output, image = image_of({"": outputs[self.output]}), image_of(feed)
         assert output is not None and image is not None
@@ -86,7 +91,7 @@ class Restore(Task):
             ("estimated improvement kept",),
             lambda weights: against_float(1 - ratio(weights @ noise, weights @ change)[None]),
         )
-        return Scoring(measure, sample_errors=noise / change.sum())
+        return Scoring(measure, sample_errors=noise / change.sum(), model_error=USUAL_MODEL_ERROR)
 
     def grade(self, prediction: Restoration, sample: Sample) -> SquaredErrors | None:
         if sample.target is None or len(prediction.output) != 1:
@@ -122,13 +127,21 @@ class Restore(Task):
             return None
         improves = errors[0].sum() < unrestored.sum()
 
-        def at(weights: np.ndarray) -> np.ndarray:
+        def at(errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
             psnr = -10 * np.log10(errors.clip(LEAST_ERROR)) @ weights / weights.sum()
             removed = POINTS * (1 - ratio(errors @ weights, unrestored @ weights))
             return np.column_stack([psnr, removed] if improves else [psnr])
 
         note = "The float model's output is no nearer to the targets than its input, so only PSNR is compared."
-        return Scoring(Measure(("PSNR", IMPROVEMENT)[: 1 + improves], at), notes=() if improves else (note,))
+        names = ("PSNR", IMPROVEMENT)[: 1 + improves]
+        # Noise that is unrelated to the float model's own error adds its power to that error.
+        expected = np.stack([errors[0], errors[0] + np.array(agreements)[:, 1]])
+        return Scoring(
+            Measure(names, partial(at, errors)),
+            notes=() if improves else (note,),
+            expected=(Measure(names, partial(at, expected)),),
+            model_error=USUAL_MODEL_ERROR,
+        )
 
     def show(self, prediction: Restoration, sample: Sample) -> PredictionView:
         pixels = self.image(prediction, sample.geometry)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto
 
+from pipeline.core.graph.axis_names import meaningless_names
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute, subgraphs
-from pipeline.core.graph.operators import NMS
+from pipeline.core.graph.operators import NMS, SELECTION_OPS, WEIGHTED_OPS
 from pipeline.core.graph.traversal import downstream, producer_chain
 
 DATA_DEPENDENT_SHAPE_OPS = frozenset({NMS, "NonZero", "Compress", "Unique"})
@@ -21,6 +22,7 @@ class Selection:
     axis: int
     nms_indices: bool = False  # NonMaxSuppression's rows of image, class and anchor; the anchor is not compared
     ranking: bool = False  # TopK's indices, where near ties change places
+    is_signal: bool = False  # layers made it, as they make speech, so its order matters
 
     def comparable(self, *arrays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns two order-independent arrays of one shape: sorted floats, or counts of each integer."""
@@ -40,13 +42,16 @@ def find_selections(model: Model) -> dict[str, Selection]:
     selected = downstream(model.nodes, starts=lambda node: contains_op(node, DATA_DEPENDENT_SHAPE_OPS))
     # Exporters also use NonZero for index arithmetic: an axis that an input names is no selection.
     given = {dim for spec in model.inputs for dim in spec.shape or () if dim is not None}
+    given -= meaningless_names(model)
+    generated = downstream(model.nodes, starts=lambda node: node.op_type in WEIGHTED_OPS and node.output[0] in selected)
+    signals = generated - downstream(model.nodes, starts=lambda node: contains_op(node, SELECTION_OPS))
     found = {}
     for name in selected.intersection(model.output_names):
         shape = model.specs[name].shape or ()
         axes = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int) and dim not in given]
         source = model.producer.get(producer_chain(model, name, ("Identity", "Cast"))[-1])
         if len(axes) == 1 and source is not None:
-            found[name] = Selection(axes[0], nms_indices=source.op_type == NMS)
+            found[name] = Selection(axes[0], nms_indices=source.op_type == NMS, is_signal=name in signals)
     for name in set(model.output_names) - selected:
         tensor = producer_chain(model, name, ("Identity", "Cast"))[-1]
         source = model.producer.get(tensor)

@@ -13,7 +13,17 @@ from pipeline.core.samples import Arrays, Geometry, Sample
 from pipeline.data.masks import read_mask
 from pipeline.tasks.colours import class_colours, thumbnail_shape
 from pipeline.tasks.image_input import check_proportions, shown_part
-from pipeline.tasks.task import POINTS, Measure, PredictionView, Scoring, Task, against_float, ratio
+from pipeline.tasks.task import (
+    POINTS,
+    USUAL_MODEL_ERROR,
+    Measure,
+    PredictionView,
+    Scoring,
+    Task,
+    against_float,
+    as_expected,
+    ratio,
+)
 
 USUAL_IGNORE_INDEX = 255  # Pascal VOC's and Cityscapes'
 MOST_CLASSES = 1 << 12  # a chosen cap, so that garbage in a class map cannot size the tables
@@ -60,6 +70,10 @@ class Semantic(Task):
     @property
     def layout(self) -> str:
         return f"{'a class map' if self.scale == 'classes' else self.scale} in {self.output}"
+
+    @property
+    def scored(self) -> tuple[str, ...]:
+        return (self.output,)
 
     def predict(self, outputs: Arrays, feed: Arrays) -> np.ndarray:
         """Returns class indices as [rows, H, W], or else scores as [rows, classes, H, W]."""
@@ -124,7 +138,7 @@ class Semantic(Task):
         overlaps = right[:, 0].sum(axis=0) * per_pixel
         gained = np.diff(right, axis=1)[:, 0] * (1 + overlaps) - np.diff(predicted, axis=1)[:, 0] * overlaps
         measure = Measure(("estimated mIoU kept",), at, np.count_nonzero(predicted[:, 0], axis=0))
-        return Scoring(measure, sample_errors=-gained @ per_pixel / overlaps.sum())
+        return Scoring(measure, sample_errors=-gained @ per_pixel / overlaps.sum(), model_error=USUAL_MODEL_ERROR)
 
     def grade(self, prediction: np.ndarray, sample: Sample) -> PixelCounts | None:
         if sample.target is None or len(prediction) != 1:
@@ -166,7 +180,8 @@ class Semantic(Task):
         given, real = (each[0].sum(axis=0) / each[0].sum() for each in (predicted, labelled))
         chance = POINTS * float(np.nanmean(ratio(given * real, given + real - given * real)))
         measure = Measure(("mIoU", "pixel accuracy"), at, np.count_nonzero(labelled[0], axis=0))
-        return Scoring(measure, notes=notes, chance=chance)
+        expected = as_expected(self.estimate(agreements), "mIoU")
+        return Scoring(measure, notes=notes, chance=chance, expected=expected, model_error=USUAL_MODEL_ERROR)
 
     def show(self, prediction: np.ndarray, sample: Sample) -> PredictionView:
         shape = thumbnail_shape(sample.geometry.original_size[::-1] if sample.geometry else prediction.shape[-2:])

@@ -49,6 +49,7 @@ HEADS: dict[str, type[Head]] = {
 NOT_STORED = (
     "sections",
     "selections",
+    "heads",
     "class_names",
     "rival_layouts",
     "seen_classes",

@@ -1,6 +1,6 @@
 """What a kind of model must provide to be evaluated. The base class is the task `raw`, which compares tensors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -11,6 +11,8 @@ from pipeline.tasks.sections import Section, cut
 from pipeline.tasks.selections import Selection, equal_except_axis
 
 POINTS = 100.0  # metrics run from 0 to 100
+# Chosen: a loss that is estimated from the float model's scores alone may be off by this share of itself.
+USUAL_MODEL_ERROR = 0.75
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class Scoring:
     notes: tuple[str, ...] = ()
     chance: float = 0.0  # the first metric of answers that have nothing to do with the labels
     partial: bool = False  # the labels cover only part of the predictions
+    # With labels: what the comparison with the float model expects of some of `metrics`, under their names.
+    expected: tuple[Measure, ...] = ()
+    # With labels: the first metric with all classes as one, as the labels show it and as it is expected.
+    pooled: tuple[Measure, Measure] | None = None
+    model_error: float = 0.0  # how far off an estimated loss may be with any amount of data, as a share of itself
 
     @property
     def error(self) -> float:
@@ -88,6 +95,7 @@ class Task:
     sections: Mapping[str, tuple[Section, ...]] = field(default_factory=dict)
     selections: Mapping[str, Selection] = field(default_factory=dict)
     class_names: tuple[str, ...] = ()
+    heads: Mapping[str, str] = field(default_factory=dict)  # the tensor that each output shows, such as its logits
 
     @property
     def name(self) -> str:
@@ -103,6 +111,16 @@ class Task:
     def decoded(self) -> tuple[str, ...]:
         """The outputs that `parts` covers. The rest are compared as plain tensors."""
         return ()
+
+    @property
+    def scored(self) -> tuple[str, ...]:
+        """The outputs that the task's metric reads. `raw` has none of its own."""
+        return self.decoded
+
+    def other_heads(self, outputs: Iterable[str], read: Iterable[str]) -> list[str]:
+        """Returns the outputs about which a metric of the `read` ones says nothing."""
+        covered = {self.heads.get(name, name) for name in read}
+        return [name for name in outputs if self.heads.get(name, name) not in covered]
 
     def fits(self, output: str, reference: tuple[int, ...], candidate: tuple[int, ...]) -> bool:
         """Returns whether a candidate's output may have this shape."""
@@ -134,7 +152,8 @@ class Task:
         for name, array in reference.items():
             if name in self.decoded:
                 continue
-            if selection := self.selections.get(name):
+            selection = self.selections.get(name)
+            if selection and not (selection.is_signal and array.shape == candidate[name].shape):
                 yield OutputPart(name, "in any order", *selection.comparable(array, candidate[name]), selection.ranking)
             else:
                 yield from self._sections_of(name, array, candidate[name])
@@ -191,6 +210,13 @@ def ratio(numerator: Any, denominator: Any) -> np.ndarray:
 def against_float(retentions: np.ndarray) -> np.ndarray:
     """Returns the two rows of a label-free `Measure`: 100 for the float model, and the retentions in points."""
     return POINTS * np.stack([np.where(np.isnan(retentions), np.nan, 1.0), np.clip(retentions, 0, 1)])
+
+
+def as_expected(estimate: Scoring | None, name: str) -> tuple[Measure, ...]:
+    """Returns a label-free estimate as the expectation of the labelled metric `name`."""
+    if estimate is None:
+        return ()
+    return (Measure((name,), lambda weights: estimate.metrics.at(weights)[:, :1]),)
 
 
 def sample_indices(lengths: Sequence[int]) -> np.ndarray:

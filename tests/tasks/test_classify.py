@@ -67,9 +67,13 @@ def test_squeezed_logits_fail_without_labels():
     assert judge.score(Made(classifier(scale=0.5))).retention < 0.97
 
 
-def test_an_undecided_float_model_is_compared_by_its_outputs():
-    found = run(classifier(scale=0.001), classifier(noise=9, scale=0.001), numbered(8))
-    assert (found.basis, found.retention) == ("outputs", 0)
+@pytest.mark.parametrize("probabilities", [False, True])
+def test_a_float_model_near_chance_is_compared_by_its_logits(probabilities):
+    def kept(noise):
+        return run(classifier(0, 0.001, probabilities), classifier(noise, 0.001, probabilities), numbered(8)).retention
+
+    assert kept(9) == 0
+    assert kept(0.1) > 0.999
 
 
 def test_one_logit_decides_between_two_classes():

@@ -89,6 +89,7 @@ def test_miou_is_scikit_learns_and_a_shifted_class_fails(ending, scenes):
         assert judged(scenes, model, scenes / "q.onnx", val, **options).passed
         bad = judged(scenes, model, segmenter(scenes / "bad.onnx", (2, 0, 0), ending), val, **options)
         assert "mIoU" in bad.evaluation.metric.name and bad.failures[0].name == "metric"
+        assert bad.evaluation.metric.combined.retention == bad.failures[0].value
 
 
 def test_a_letterboxed_mask_is_scored_at_its_own_size(tmp_path):
@@ -145,6 +146,7 @@ def test_psnr_is_scikit_images(white, side, scenes):
     candidate = denoiser(scenes / "q.onnx", 0.999, white, side)
     report = judged(scenes, model, candidate, "plain/inputs", targets=scenes / "clean", task="restore")
     assert report.passed and report.evaluation.metric.reference == pytest.approx(np.mean(expected), abs=1e-6)
+    assert all(each.combined for each in (report.evaluation.metric, report.evaluation.secondary[0]))
     assert "Improvement" in report.summary() and 'class="pixels"' in (scenes / "out/report.html").read_text()
     assert report.evaluation.layout.endswith(f"from 0 to {white}")
 

@@ -29,6 +29,20 @@ def test_a_length_that_depends_on_values_is_no_fault(tmp_path, shift, passes):
     assert (found.retention > 0.99) == passes
 
 
+def signal(gain):
+    """Its length depends on the input. With a gain of -1 it holds the same values in another order."""
+    net = Net()
+    x = net.input(shape=(400,))
+    kept = net.op("Unsqueeze", net.op("Compress", x, net.op("Greater", x, net.const(0))), net.ints([1]))
+    wave = net.op("MatMul", kept, net.const([[gain or 1, -gain or -1]]))
+    return net.output(net.op("Reshape", wave, net.ints([-1])), ["time"])
+
+
+@pytest.mark.parametrize(("gain", "passes"), [(1.01, True), (-1, False)])
+def test_a_generated_signal_is_compared_in_its_order(tmp_path, gain, passes):
+    assert (judgement(tmp_path, signal, gain)[1].retention > 0.99) == passes
+
+
 def with_nms(loss):
     """[detections, 6] without a batch axis, and the NMS node's own output."""
     net = Net()

@@ -181,5 +181,9 @@ def test_a_users_metric_that_fails():
         raw(tensors, metric=lambda outputs, reference, sample: outputs["absent"])
     with pytest.raises(InputError, match="not finite for the float model"):
         raw(tensors, metric=lambda outputs, reference, sample: np.nan)
-    found = raw(changed(a=np.zeros_like), metric=lambda outputs, *_: 1 if outputs["a"].any() else np.inf)
+
+    def nearness(outputs, reference, sample):
+        return 9 - abs(outputs["a"] - reference["a"]).mean() if outputs["a"].any() else np.inf
+
+    found = raw(changed(a=np.zeros_like), metric=nearness)
     assert "not finite for the candidate on 6 of 6" in found.faults[0]

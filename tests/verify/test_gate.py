@@ -8,7 +8,7 @@ from pipeline.core.plan import Plan, Search
 from pipeline.core.target import Target
 from pipeline.quantization.result import missed_budgets
 from pipeline.verify.engine.audit import Audit, NodeAudit
-from pipeline.verify.gate.accuracy_checks import is_lost
+from pipeline.verify.gate.class_checks import is_lost
 from pipeline.verify.gate.verdict import apply_gate, blame_engine
 from pipeline.verify.report.schema import DataFacts, Quantization
 from tests.reports import SEARCHED, classes, engine, evaluation, findings, point, score
@@ -78,7 +78,8 @@ def test_a_drop_in_recall_that_may_be_chance_only_warns():
 
 @pytest.mark.parametrize(
     ("figures", "lost"),
-    [((100, 0, 1), False), ((60, 0, 2), False), ((60, 20, 4), False), ((3, 1, 30), False), ((50, 30, 500), False),
+    [((100, 0, 1), False), ((60, 0, 2), False), ((60, 20, 4), False), ((3, 1, 30), False), ((50, 48, 500), False),
+     ((50, 40, 500), True), ((50, 40, 20), False),
      ((40, 0, 3), True), ((8, 0, 40), True), ((50, 15, 30), True)],
 )  # fmt: skip
 def test_which_detector_classes_count_as_lost(figures, lost):
@@ -90,7 +91,7 @@ def test_chance_seldom_loses_one_of_many_small_classes():
     many = evaluation(classes=classes(count=200), operating_point=None)
     for _ in range(100):
         supports = rng.integers(1, 8, 200)
-        kept = rng.binomial(supports, 0.92) / supports
+        kept = rng.binomial(supports, 0.97) / supports
         harmed = classes(
             *((100, 100 * share, int(count)) for share, count in zip(kept, supports, strict=True) if share < 0.5),
             count=0,

@@ -18,7 +18,17 @@ from pipeline.tasks.detection.objects import Objects, joined, pair_objects
 from pipeline.tasks.detection.shapes import Boxes, Keypoints, OrientedBoxes
 from pipeline.tasks.detection.weighted_ap import WeightedAp
 from pipeline.tasks.image_input import input_size
-from pipeline.tasks.task import POINTS, AtConfidence, Measure, OutputPart, PredictionView, Scoring, Task, ratio
+from pipeline.tasks.task import (
+    POINTS,
+    AtConfidence,
+    Measure,
+    OutputPart,
+    PredictionView,
+    Scoring,
+    Task,
+    as_expected,
+    ratio,
+)
 
 MAP_MIN_CONF = 0.001  # Ultralytics' confidence threshold for validation
 MAX_SHOWN_BOXES = 50  # chosen: more boxes would cover the report's thumbnail
@@ -132,12 +142,46 @@ class Detect(Task):
         classes = self.classes or int(max(highest)) + 1
         boxes = [WeightedAp([each.boxes for each in side], classes) for side in sides]
         at_conf = self._at_confidence(boxes, agreements)
+        of_boxes = [each._replace(shape_change=each.box_change) for each in agreements]
+        table = ObjectTable(of_boxes, self._final, self.has_queries)
+        box_estimate = table.estimate(Boxes(), self.conf)
         if not any(each.shapes and len(each.shapes.truths) for each in reference):
             note = f"The labels allow no {self.shape.metric}, so the metric is that of the boxes."
             partial = self.shape != Boxes()
-            return Scoring(_mean_ap({"mAP": boxes}), at_conf, notes=(note,) if partial else (), partial=partial)
-        shapes = [WeightedAp([each.shapes for each in side if each.shapes], classes) for side in sides]
-        return Scoring(_mean_ap({self.shape.metric: shapes, "box mAP": boxes}), at_conf)
+            return Scoring(
+                _mean_ap({"mAP": boxes}),
+                at_conf,
+                notes=(note,) if partial else (),
+                partial=partial,
+                expected=as_expected(box_estimate, "mAP50-95"),
+                pooled=self._pooled([[each.boxes for each in side] for side in sides], of_boxes, Boxes()),
+                model_error=table.model_error,
+            )
+        matches = [[each.shapes for each in side if each.shapes] for side in sides]
+        shapes = [WeightedAp(side, classes) for side in matches]
+        metrics = _mean_ap({self.shape.metric: shapes, "box mAP": boxes})
+        expected = as_expected(self.estimate(agreements), metrics.names[0]) + as_expected(box_estimate, BOX_METRIC)
+        pooled = self._pooled(matches, agreements, self.shape)
+        return Scoring(metrics, at_conf, expected=expected, pooled=pooled, model_error=table.model_error)
+
+    def _pooled(
+        self, sides: list[list[Matches]], agreements: Sequence[Objects], shape: Boxes
+    ) -> tuple[Measure, Measure] | None:
+        """Returns the AP of all classes as one, and its estimate. Rare classes make most of mAP's chance."""
+        if len({index for image in sides[0] for index in image.truths.tolist()}) < 2:
+            return None
+        as_one = [each._replace(classes=0 * each.classes) for each in agreements]
+        estimate = ObjectTable(as_one, self._final, self.has_queries).estimate(shape, self.conf)
+        if estimate is None:
+            return None
+        curves = [
+            WeightedAp([image._replace(classes=0 * image.classes, truths=0 * image.truths) for image in side], 1)
+            for side in sides
+        ]
+        measured = Measure(
+            ("AP",), lambda weights: POINTS * np.array([[each.table(weights).mean()] for each in curves])
+        )
+        return measured, as_expected(estimate, "AP")[0]
 
     def _at_confidence(self, sides: list[WeightedAp], agreements: Sequence[Objects]) -> AtConfidence:
         counts = np.stack([side.counts(self.conf, len(agreements)) for side in sides], axis=1)

@@ -15,7 +15,16 @@ from pipeline.tasks.detection.boxes import iou
 from pipeline.tasks.detection.frames import CONFIDENT
 from pipeline.tasks.detection.objects import SAME_OBJECT_IOU, Objects, joined
 from pipeline.tasks.detection.shapes import Boxes
-from pipeline.tasks.task import POINTS, AtConfidence, Measure, Scoring, against_float, ratio, sample_indices
+from pipeline.tasks.task import (
+    POINTS,
+    USUAL_MODEL_ERROR,
+    AtConfidence,
+    Measure,
+    Scoring,
+    against_float,
+    ratio,
+    sample_indices,
+)
 
 RECALL_TERM = 0.2  # derived above: ln 2, less the mean of p over real objects (0.5)
 RECALL_EXPONENT = 4  # a chosen exponent, so that the recall term is lost only as the score nears 0
@@ -23,6 +32,7 @@ MIN_EVIDENCE = 0.25  # the least sum of p**2 to estimate from; chosen as one det
 SMALL_LOSS_FACTOR = 0.75  # measured: labels show about this much of a small predicted loss (docs/tasks.md)
 # Noise makes a transformer's queries answer differently, yet about as well. Both are measured on DETR (docs/tasks.md).
 QUERY_LOSS_FACTOR, QUERY_LOSS_EXPONENT = 0.06, 3
+QUERY_MODEL_ERROR = 1.0  # chosen above the usual, since those rest on one model
 # Allowances for graphs that output final detections, set by judgement.
 MAX_GRAPH_THRESHOLD = 0.5  # the highest score threshold that such a graph is assumed to have
 THRESHOLD_MARGIN = 0.1  # a detection this close to that threshold may drop under it
@@ -50,6 +60,7 @@ class ObjectTable:
 
     def __init__(self, samples: Sequence[Objects], final: bool, queries: bool = False) -> None:
         self._queries = queries
+        self.model_error = QUERY_MODEL_ERROR if queries else USUAL_MODEL_ERROR
         self.sample_of = sample_indices([len(each.classes) for each in samples])
         self._samples, self._raw = len(samples), joined(samples)
         self.objects = _with_capped_changes(_with_threshold_scores(self._raw)) if final else self._raw
@@ -82,7 +93,7 @@ class ObjectTable:
         support = np.bincount(classes, expected >= conf).astype(int)
         metrics = Measure((f"estimated {shape.metric}50-95 kept",), at, support)
         sample_errors = np.bincount(self.sample_of, lost, self._samples) / contributions.sum()
-        return Scoring(metrics, self._at_confidence(conf), sample_errors)
+        return Scoring(metrics, self._at_confidence(conf), sample_errors, model_error=self.model_error)
 
     def mean_score(self, conf: float) -> Measure:
         """Returns both models' mean score over the objects that either scores at `conf` or more.

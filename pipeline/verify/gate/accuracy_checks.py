@@ -2,41 +2,45 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import get_args
 
 from pipeline.core.options import GateLimits
 from pipeline.core.recipe import HeadLayout
-from pipeline.core.wording import counted, listed
+from pipeline.core.wording import counted
 from pipeline.tasks.detection.detect import BOX_METRIC
 from pipeline.tasks.detection.recognize_detector import DETECTOR_TASKS
 from pipeline.tasks.restore import IMPROVEMENT
 from pipeline.verify.figures import change, decibels, figure
 from pipeline.verify.findings import Check, Status
+from pipeline.verify.gate.class_checks import class_check
 from pipeline.verify.gate.make_check import checked
-from pipeline.verify.measure.evaluation import ClassScore, Evaluation, Interval, OperatingPoint, Score
+from pipeline.verify.measure.evaluation import MOST_GROWTH, Evaluation, Interval, OperatingPoint, Score, held_figure
 from pipeline.verify.report.schema import RELATIVE_BASES
 
 KEEP_MORE_FLOAT = "Keep the layers at fault in float with --fp32, or calibrate on data like the validation data."
-SECOND_METRICS = {BOX_METRIC: "boxes", IMPROVEMENT: "improvement"}  # with the names of their checks
+NOTHING_FOUND = "Matching it proves nothing. Use data on which it responds, check --preprocess, or use --task raw."
 # All of these are chosen bounds.
 MIN_REFERENCE_METRIC = 1.0  # points; below this the float model gets nothing right, and any candidate would match it
 MIN_SKILL = 0.2  # the float model must double chance, or close this share of the gap from chance to 100
-MIN_CLASS_EXAMPLES = 10  # with fewer, one example moves a class's metric by over 10 points
-OBJECT_LOSS_RATE = 0.1  # the most that a correct quantization is assumed to lose of a class's objects
-FALSE_ALARM_RATE = 0.01  # the share of correct runs in which any class may be reported as lost
-# A class whose AP falls to exactly 0 is lost if it has this many objects and had this many points.
-ZERO_AP_MIN_OBJECTS, ZERO_AP_MIN_REFERENCE = 3, 10.0
+DOUBT_ALLOWED = 2  # the interval may reach this many times the allowed loss: 98% kept, where 99% is required
+ONE_SAMPLE_SPREAD = 10  # one sample gives no interval, so others are taken to lose up to this many times as much
 
 
 def accuracy_checks(evaluation: Evaluation, limits: GateLimits, labelled: bool = False) -> Iterator[Check]:
     """Yields the accuracy checks that apply to this evaluation."""
     yield _valid_outputs(evaluation)
     yield from _reference_quality(evaluation, labelled and limits.task != "raw")
-    yield _metric(evaluation, limits)
-    yield _enough_data(evaluation, limits)
-    yield from (_second_metric(score, limits) for score in evaluation.secondary if score.name in SECOND_METRICS)
-    if evaluation.classes:
-        yield _worst_class(evaluation, limits)
+    metric = _held("metric", evaluation.metric, limits, evaluation.basis in RELATIVE_BASES)
+    yield metric
+    yield _enough_data(evaluation, limits, metric.status == "pass")
+    by_share = replace(limits, min_retention=1 - _allowed_share(evaluation, limits), max_drop=None)
+    for score in evaluation.secondary:
+        if score.name == IMPROVEMENT:  # a drop in dB says nothing of this share
+            yield _held("improvement", score, replace(limits, max_drop=None))
+        elif score.name == BOX_METRIC:
+            yield _held("boxes", score, by_share if evaluation.basis == "user" else limits)
+    yield from class_check(evaluation, limits, 1 - by_share.min_retention)
     if point := evaluation.operating_point:
         yield _precision_or_recall("precision", point.precision, point.conf, limits.max_precision_drop, limits)
         yield _precision_or_recall("recall", point.recall, point.conf, limits.max_recall_drop, limits)
@@ -45,11 +49,18 @@ def accuracy_checks(evaluation: Evaluation, limits: GateLimits, labelled: bool =
         yield _output_error(evaluation, limits)
     if evaluation.worst_cases:
         yield _worst_case(evaluation, limits)
-    if score := evaluation.unlabelled:
-        least = limits.min_retention if limits.max_drop is None else 1 - limits.max_drop / evaluation.metric.reference
-        message = f"The labels hold only boxes. Against the float model, {score.name} is {score.retention:.2%}; "
-        message += f"at least {least:.2%} is required."
-        yield checked("unlabelled", score.retention >= least, message, KEEP_MORE_FLOAT, score.retention, least)
+    if evaluation.unlabelled:
+        yield _held("unlabelled", evaluation.unlabelled, by_share, True, "The labels hold only boxes. ")
+    if evaluation.other_outputs:
+        worst = min(evaluation.other_outputs, key=lambda score: _judged_figure(score, by_share))
+        yield _held("other-outputs", worst, by_share, True, f"{evaluation.metric.name} does not cover every output. ")
+
+
+def _allowed_share(evaluation: Evaluation, limits: GateLimits) -> float:
+    """Returns the share of the metric that may be lost. --max-drop in a user's own unit gives no share."""
+    if limits.max_drop is None or evaluation.basis == "user":
+        return 1 - limits.min_retention
+    return limits.max_drop / evaluation.metric.reference
 
 
 def layout_advice(layout: str) -> str:
@@ -62,6 +73,8 @@ def _valid_outputs(evaluation: Evaluation) -> Check:
     faults = evaluation.faults
     message = " ".join(f"{fault.rstrip('.')}." for fault in faults) or "Outputs are finite and of the right shapes."
     remedy = "This is a defect in the candidate, not quantization noise: make it again."
+    if faults and all(fault.startswith("Your metric") for fault in faults):
+        remedy = "Correct --metric, or leave it out."
     return checked("outputs", not faults, message, remedy, len(faults), 0)
 
 
@@ -83,105 +96,74 @@ def _reference_quality(evaluation: Evaluation, labelled: bool) -> Iterator[Check
     elif evaluation.basis == "float" and point:
         found = point.reference_detections
         message = f"The float model finds {counted(found, 'object')} at confidence {point.conf:g}."
-        remedy = "Matching it proves nothing. Use data that holds its objects, check --preprocess, or use --task raw."
-        yield checked("reference", found > 0, message, remedy + layout, found, 1)
+        yield checked("reference", found > 0, message, NOTHING_FOUND + layout, found, 1)
+    elif evaluation.basis == "outputs" and evaluation.task != "raw":
+        finds = "finds no object" if evaluation.task in DETECTOR_TASKS else "predicts next to nothing"
+        yield checked("reference", False, f"The float model {finds} on this data.", NOTHING_FOUND + layout, 0, 1)
 
 
-def _metric(evaluation: Evaluation, limits: GateLimits) -> Check:
-    metric = evaluation.metric
-    on_retention = limits.max_drop is None
-    interval = metric.retention_interval if on_retention else metric.drop_interval
-    bound = interval if limits.gate_on_bound else None
-    moved = f"{metric.name} {change(metric)}:"
+def _judged_figure(score: Score, limits: GateLimits) -> float:
+    """Returns the retention, or the drop with --max-drop. With --gate-on-bound it is the interval's worse end."""
+    value, interval = held_figure(score.kept, limits.max_drop)
+    if interval is None or not limits.gate_on_bound:
+        return value
+    return interval.low if limits.max_drop is None else interval.high
+
+
+def _held(name: str, score: Score, limits: GateLimits, relative: bool = False, opening: str = "") -> Check:
+    """Holds a score against the limit. It is `relative` where the float model counts as 100."""
+    value = _judged_figure(score, limits)
+    moved = f"{score.name} {change(score)}"
+    if score.combined and not relative:
+        moved += " on these samples. With the comparison of the two models' outputs"
     if limits.max_drop is None:
-        value = bound.low if bound else metric.retention
         limit = limits.min_retention
         passed, wanted = value >= limit, f"at least {limit:.2%} is required"
-        outcome = f"{moved} {value:.2%} kept"
-        if evaluation.basis in RELATIVE_BASES:
-            outcome = f"Against the float model, {metric.name} is {value:.2%}"
+        outcome = f"Against the float model, {score.name} is {value:.2%}" if relative else f"{moved}: {value:.2%} kept"
     else:
-        value = bound.high if bound else metric.drop
         limit = limits.max_drop
         passed, wanted = value <= limit, f"at most {limit:g} is allowed"
-        outcome = f"{moved} a drop of {figure(value, metric.reference)}"
-    where = " at the worse end of the 95% interval" if bound else ""
-    return checked("metric", passed, f"{outcome}{where}, and {wanted}.", KEEP_MORE_FLOAT, value, limit)
+        outcome = f"{moved}: a drop of {figure(value, score.reference)}"
+    where = " at the worse end of the 95% interval" if limits.gate_on_bound and score.kept.drop_interval else ""
+    return checked(name, passed, f"{opening}{outcome}{where}, and {wanted}.", KEEP_MORE_FLOAT, value, limit)
 
 
-def _second_metric(score: Score, limits: GateLimits) -> Check:
-    """Checks what the task's metric could hide, such as the boxes beside masks. It fails only beyond doubt."""
-    if limits.max_drop is None or score.name == IMPROVEMENT:  # a drop in dB says nothing of this share
-        passed = score.retention_interval is None or score.retention_interval.high >= limits.min_retention
-    else:
-        passed = score.drop_interval is None or score.drop_interval.low <= limits.max_drop
-    outcome = "its 95% interval reaches the limit" if passed else "its whole 95% interval is beyond the limit"
-    message = f"{score.name[0].upper()}{score.name[1:]} {change(score)}, {score.retention:.2%} kept: {outcome}."
-    return checked(SECOND_METRICS[score.name], passed, message, KEEP_MORE_FLOAT, score.retention)
-
-
-def _enough_data(evaluation: Evaluation, limits: GateLimits) -> Check:
-    """Checks that the metric's 95% interval does not span the limit."""
+def _enough_data(evaluation: Evaluation, limits: GateLimits, metric_passed: bool) -> Check:
+    """Checks that a pass is no luck: the 95% interval may span the limit, but must rule out twice the allowed loss."""
     decision = evaluation.decide(limits.min_retention, limits.max_drop)
     samples = counted(evaluation.samples, "sample")
     if decision.decided:
-        message, remedy = f"With {samples}, the 95% interval lies on one side of the limit.", ""
-    elif evaluation.metric.drop_interval is None:
+        message = f"With {samples}, the 95% interval lies on one side of the limit."
+        return checked("enough-data", True, message, "", evaluation.samples)
+    value, interval = held_figure(evaluation.metric.kept, limits.max_drop)
+    if limits.max_drop is None:
+        allowed = 1 - limits.min_retention
+        most = 1 - interval.low if interval else ONE_SAMPLE_SPREAD * (1 - value)
+        worst = f"as little as {max(1 - most, 0):.2%} may be kept"
+    else:
+        allowed = limits.max_drop
+        most = interval.high if interval else ONE_SAMPLE_SPREAD * value
+        worst = f"as much as {figure(most, evaluation.metric.reference)} may be lost"
+    is_luck = metric_passed and most > DOUBT_ALLOWED * allowed
+    if interval is None:
         message, remedy = f"Too little data to decide: {samples} gave no interval.", "Give more with --val."
+    elif is_luck:
+        message = f"Too little data to pass: with {samples}, {worst}."
+        remedy = f"Give about {_samples_to_pass(evaluation, most, value, allowed, limits):,} or more with --val."
     else:
-        message = f"Too little data to decide: with {samples}, the 95% interval spans the limit."
-        needed = decision.samples_needed
-        remedy = (
-            f"Give about {needed:,} samples."
-            if needed
-            else "The result is too near the limit for any practical number to decide."
-        )
-    otherwise: Status = "fail" if limits.gate_on_bound else "warn"
-    return checked(
-        "enough-data", decision.decided, message, remedy, evaluation.samples, decision.samples_needed, otherwise
-    )
+        message = f"The result is near the limit: with {samples}, the 95% interval spans it."
+        remedy = "No practical number of samples would decide it."
+        if decision.samples_needed:
+            remedy = f"About {decision.samples_needed:,} samples would decide it."
+    otherwise: Status = "fail" if limits.gate_on_bound or is_luck else "warn"
+    return checked("enough-data", False, message, remedy, evaluation.samples, decision.samples_needed, otherwise)
 
 
-def is_lost(score: ClassScore, evaluation: Evaluation) -> bool:
-    """Returns whether over half of a class's metric is gone, and chance is unlikely to explain that.
-
-    Uses Chernoff's bound on the binomial tail, which is exact for a class that is wholly gone.
-    """
-    lost = min(1 - score.retention, 1)
-    if lost <= 0.5:
-        return False
-    found = score.reference / 100
-    if evaluation.operating_point and evaluation.operating_point.basis == "labels":
-        # AP counts detections of any confidence, so chance hardly brings it to exactly 0.
-        if score.candidate == 0 and score.support >= ZERO_AP_MIN_OBJECTS and score.reference >= ZERO_AP_MIN_REFERENCE:
-            return True
-        found = math.sqrt(found)  # AP is about precision times recall
-    divergence = lost * math.log(lost / OBJECT_LOSS_RATE)
-    if lost < 1:
-        divergence += (1 - lost) * math.log((1 - lost) / (1 - OBJECT_LOSS_RATE))
-    return score.support * found * divergence > math.log(len(evaluation.classes) / FALSE_ALARM_RATE)
-
-
-def _worst_class(evaluation: Evaluation, limits: GateLimits) -> Check:
-    classes, limit = sorted(evaluation.classes, key=lambda score: -score.drop), limits.max_class_drop
-    lost = [score for score in classes if is_lost(score, evaluation)]
-    judged = [score for score in classes if score.support >= MIN_CLASS_EXAMPLES or score in lost]
-    failing = lost if limit is None else [score for score in judged if score.drop > limit]
-    if not judged:
-        message = f"No class is lost, but none has the {MIN_CLASS_EXAMPLES} examples needed to measure its drop."
-        return checked("worst-class", limit is None, message, "Give more with --val.", None, limit, "warn")
-    worst = (failing or judged)[0]
-    moved = f"{change(worst)} over {counted(worst.support, 'example')}"
-    if limit is not None:
-        message = f"The worst class, {worst.name}, {moved}; at most {limit:g} may be lost."
-    elif failing:
-        message = f"Class {worst.name} is lost: it {moved}."
-    else:
-        message = f"No class is lost. The worst, {worst.name}, {moved}."
-    if len(failing) > 1:
-        message += f" Also failing: {listed([score.name for score in failing[1:]])}."
-    remedy = "Calibrate on data that holds this class, and keep the last layer in float with --fp32."
-    return checked("worst-class", not failing, message, remedy, worst.drop, limit)
+def _samples_to_pass(evaluation: Evaluation, most: float, value: float, allowed: float, limits: GateLimits) -> int:
+    """Returns how many samples would narrow the interval enough, and at least twice as many as there are."""
+    lost = 1 - value if limits.max_drop is None else value
+    room = max(DOUBT_ALLOWED * allowed - lost, (most - lost) / MOST_GROWTH)
+    return math.ceil(evaluation.samples * max(((most - lost) / room) ** 2, 2))
 
 
 def _precision_or_recall(name: str, score: Score, conf: float, limit: float, limits: GateLimits) -> Check:

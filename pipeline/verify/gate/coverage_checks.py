@@ -1,11 +1,14 @@
 """Checks that the comparison covered the candidate: all of its outputs, and all the data that its engine will get."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from pipeline.core.engine import Profile, Shape
+from pipeline.build.layer_list import PROFILE_TAG
+from pipeline.build.profiles import POINTS, describe
+from pipeline.core.engine import BuildResult, Profile, Shape, ShapeRange
 from pipeline.core.files import hash_values
 from pipeline.core.graph.model import Model, raw_bytes
 from pipeline.core.graph.nodes import reads
@@ -17,6 +20,11 @@ from pipeline.verify.findings import Check
 from pipeline.verify.gate.make_check import checked
 from pipeline.verify.measure.other_shapes import describe_shapes
 from pipeline.verify.report.schema import Findings
+
+FIXED_AXIS_REMEDY = (
+    "The builder fixed an axis, as it does where two axes share a name or the graph takes one size only. "
+    "Give each open axis a name of its own and run `build` again, or narrow the profile."
+)
 
 
 def plugin_check(float_model: Model, candidate: Model) -> Iterator[Check]:
@@ -78,6 +86,50 @@ def profile_check(findings: Findings) -> Iterator[Check]:
     wider = covering_shapes(findings)
     remedy = f"Give --min-shapes {wider['min_shapes']} --max-shapes {wider['max_shapes']}."
     yield checked("profile", False, message, remedy, count, 0, "fail" if findings.engine else "warn")
+
+
+def built_shapes_check(build: BuildResult) -> Iterator[Check]:
+    """Yields a check that the engine's layers leave open every input axis that its profiles, and deploy.json, do."""
+    faults, compared = [], False
+    for layer in build.layers or ():
+        profile = build.profiles[layer.profile] if layer.profile < len(build.profiles) else {}
+        for port in layer.inputs:
+            name = PROFILE_TAG.sub("", port.name)
+            if name not in profile or len(port.shape) != len(profile[name].min):
+                continue
+            compared = True
+            sizes = zip(port.shape, profile[name].min, profile[name].max, strict=True)
+            if any(size >= 0 and low < high for size, low, high in sizes):
+                real = describe_shapes({name: port.shape})
+                faults.append(
+                    f"The engine reads {real}, but deploy.json would promise {describe({name: profile[name]})}."
+                )
+    if compared:
+        message = faults[0] if faults else "The engine's inputs are open wherever its profile is."
+        yield checked("engine-shapes", not faults, message, FIXED_AXIS_REMEDY)
+
+
+def executed_profiles(findings: Findings) -> list[Profile]:
+    """Returns the profiles that the running engine reported, with its static inputs. There are none if it never ran."""
+    points: dict[int, dict[str, dict[str, Shape]]] = defaultdict(dict)
+    for check in findings.engine_checks.shapes if findings.engine_checks else ():
+        for point in POINTS if check.point == "fixed" else check.point.split("="):
+            points[check.profile][point] = check.shapes
+    profiles = []
+    for index, found in enumerate(points.values()):
+        if index not in points or len(found) < len(POINTS):  # the data could not be made to fit one of its shapes
+            return []
+        profiles.append({name: ShapeRange(**{point: found[point][name] for point in POINTS}) for name in found["min"]})
+    return profiles
+
+
+def executed_shapes_check(findings: Findings) -> Iterator[Check]:
+    """Yields a failure if the running engine reported other profiles than deploy.json promises."""
+    for real, promised in zip(executed_profiles(findings), findings.profiles, strict=False):
+        if any(real.get(name, bounds) != bounds for name, bounds in promised.items()):
+            message = f"The running engine takes {describe(real)}, but deploy.json would promise {describe(promised)}."
+            yield checked("engine-shapes", False, message, FIXED_AXIS_REMEDY)
+            return
 
 
 def covering_shapes(findings: Findings) -> dict[str, str]:

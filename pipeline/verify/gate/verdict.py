@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pipeline.core.options import GateLimits
 from pipeline.verify.findings import Check, Diagnosis
 from pipeline.verify.gate.accuracy_checks import accuracy_checks
-from pipeline.verify.gate.coverage_checks import profile_check
+from pipeline.verify.gate.coverage_checks import executed_profiles, executed_shapes_check, profile_check
 from pipeline.verify.gate.release_checks import ENGINE_REMEDY, baseline_check, engine_check, release_checks
 from pipeline.verify.report.schema import DIVERGENCE_CHECKS, Findings, Report
 
@@ -14,10 +14,16 @@ def apply_gate(
     findings: Findings, limits: GateLimits, others: Iterable[Check] = (), baseline: Report | None = None
 ) -> Report:
     """Runs every check on the findings and returns the report. The first failing check is given as the reason."""
+    if findings.builder is None and findings.profiles and (real := executed_profiles(findings)):
+        # Nothing records how another tool built this engine, so its own word replaces the profiles that were assumed.
+        dynamic = findings.profiles[0].keys()
+        profiles = [{name: bounds for name, bounds in profile.items() if name in dynamic} for profile in real]
+        findings = findings.model_copy(update={"profiles": profiles})
     checks = [engine_check(findings.engine_checks)] if findings.engine_checks else []
     checks += [
         *accuracy_checks(findings.evaluation, limits, findings.validation.labelled),
         *profile_check(findings),
+        *executed_shapes_check(findings),
         *release_checks(findings, limits),
     ]
     if baseline:

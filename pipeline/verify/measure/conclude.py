@@ -1,7 +1,7 @@
 """From the records of all samples to an `Evaluation`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,13 +9,24 @@ import numpy as np
 
 from pipeline.tasks.task import AtConfidence, Measure, Scoring, Task
 from pipeline.verify.measure.bootstrap import scores
-from pipeline.verify.measure.evaluation import Basis, ClassScore, Evaluation, Interval, OperatingPoint, Score, WorstCase
+from pipeline.verify.measure.combine import combined, corrected, with_model_error
+from pipeline.verify.measure.evaluation import (
+    Basis,
+    ClassScore,
+    Evaluation,
+    Interval,
+    Loss,
+    OperatingPoint,
+    Score,
+    WorstCase,
+)
 from pipeline.verify.measure.output_error import ErrorTable
 from pipeline.verify.measure.tally import Tally
 from pipeline.verify.measure.user_metric import UserMetric
 from pipeline.verify.measure.worst_cases import worst_case, worst_cases
 
 Resample = Callable[[Measure, list[str]], list[Score | None]]
+USER_MODEL_ERROR = 1.0  # chosen: the task's metric is only a guide to the user's
 UNUSABLE_LABELS = "The labels could not be used: they don't suit the task `{}`, or the float model scores 0 on them."
 NOTHING_TO_COMPARE = (
     "The float model gives nothing but zeros or empty outputs on this data, so nothing was verified. "
@@ -24,9 +35,17 @@ NOTHING_TO_COMPARE = (
 
 
 def conclude(
-    tally: Tally, task: Task, labels: tuple[str, str], metric: UserMetric | None, labelled: bool
+    tally: Tally,
+    task: Task,
+    labels: tuple[str, str],
+    metric: UserMetric | None,
+    labelled: bool,
+    metric_reads: Collection[str] = (),
 ) -> Evaluation:
-    """Returns the evaluation of one candidate. `labels` are the names of the reference's runner and the candidate's."""
+    """Returns the evaluation of one candidate. `labels` are the names of the reference's runner and the candidate's.
+
+    `metric_reads` are the outputs that the user's metric depends on.
+    """
     errors, count = tally.errors(), len(tally.records)
     resample = partial(scores, samples=count, identical=errors.identical and _same_predictions(tally, task))
     unlabelled_basis, estimate = tally.without_labels(task, errors)
@@ -34,18 +53,26 @@ def conclude(
     scoring = graded or estimate
     basis: Basis = "labels" if graded else unlabelled_basis
     named, classes = _scores(scoring.metrics, task, resample)
+    if graded:
+        named = _with_expected(named, graded, resample)
+    else:
+        named[0] = with_model_error(named[0], estimate.model_error)
     notes, unlabelled = scoring.notes, None
     if graded and unlabelled_basis == "float":
         estimated, _ = _scores(estimate.metrics, task, resample, by_class=False)
         named += [each for each in estimated if _is_new(each, named)]
-        unlabelled = estimated[0] if graded.partial and metric is None else None
+        if graded.partial and metric is None:
+            unlabelled = with_model_error(estimated[0], estimate.model_error)
     elif labelled and not graded and metric is None:
         notes += (UNUSABLE_LABELS.format(task.name),)
     point = _operating_point(scoring.at_conf, basis, resample) if scoring.at_conf else None
+    scored = () if basis == "outputs" else task.scored
+    others = task.other_heads(errors.names, [*scored, *metric_reads]) if scored or metric_reads else []
+    other_outputs = [_scores(errors.of_output(name), task, resample)[0][0] for name in others]
     if metric is not None:
-        user_measure = metric.measure([record.user_metric for record in tally.records])
-        user_scores, _ = _scores(user_measure, task, partial(scores, samples=count))
-        basis, named = "user", user_scores + named
+        if scored and len(task.other_heads(scored, metric_reads)) == len(scored):
+            other_outputs.append(named[0])
+        basis, named = "user", [_user_score(metric, tally, named[0]), *named]
     return Evaluation(
         task=task.name,
         layout=task.layout,
@@ -60,6 +87,7 @@ def conclude(
         outputs=errors.outputs(tally.non_finite),
         worst_cases=_worst_of_each_kind(tally, errors, task),
         unlabelled=unlabelled,
+        other_outputs=tuple(other_outputs),
         chance=scoring.chance,
         feeds=tuple(tally.feeds.values()),
         worst=tuple(tally.worst),
@@ -67,6 +95,33 @@ def conclude(
         faults=tuple(_faults(tally, errors.all_zero, metric)),
         notes=notes,
     )
+
+
+def _with_expected(measured: list[Score], graded: Scoring, resample: Resample) -> list[Score]:
+    """Combines each labelled score with what the comparison with the float model expects of it."""
+    by_name = {score.name: score for score in measured}
+    for measure in graded.expected:
+        for expected in resample(measure, list(measure.names)):
+            if expected is None or expected.name not in by_name:
+                continue
+            estimate: Loss = expected
+            model_error = graded.model_error
+            if graded.pooled and expected.name == measured[0].name:
+                pooled, pooled_estimate = (resample(each, list(each.names))[0] for each in graded.pooled)
+                if pooled and pooled_estimate:
+                    estimate, model_error = corrected(expected, pooled, pooled_estimate, model_error), 0
+            by_name[expected.name] = combined(by_name[expected.name], estimate, model_error)
+    return list(by_name.values())
+
+
+def _user_score(metric: UserMetric, tally: Tally, own: Score) -> Score:
+    """Returns the user's metric. Where chance hides whether it rose or fell, the task's `own` figure counts too."""
+    measure = metric.measure([record.user_metric for record in tally.records])
+    (score,) = scores(measure, measure.names, len(tally.records))
+    assert score is not None
+    if score.drop_interval and score.drop_interval.low < 0 < score.drop_interval.high:
+        return combined(score, own.kept, USER_MODEL_ERROR)
+    return score
 
 
 def _worst_of_each_kind(tally: Tally, errors: ErrorTable, task: Task) -> tuple[WorstCase, ...]:

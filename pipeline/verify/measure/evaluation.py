@@ -24,16 +24,27 @@ class Interval(_Data):
     high: float
 
 
-class Score(_Data):
-    """One metric for the float model and the candidate, with the drop and the retention."""
+class Loss(_Data):
+    """What a candidate loses of a metric, in its unit and as the share kept."""
 
-    name: str
-    reference: float
-    candidate: float
     drop: float
     retention: float
     drop_interval: Interval | None = None
     retention_interval: Interval | None = None
+
+
+class Score(Loss):
+    """One metric for the float model and the candidate. Its own drop and retention follow from those two alone."""
+
+    name: str
+    reference: float
+    candidate: float
+    combined: Loss | None = None  # from all the evidence, where there is more
+
+    @property
+    def kept(self) -> Loss:
+        """The figure that the gate judges and reports show."""
+        return self.combined or self
 
 
 class ClassScore(Score):
@@ -92,7 +103,7 @@ class FeedShapes(_Data):
     """Input shapes that occur in the data."""
 
     shapes: dict[str, tuple[int, ...]]
-    batches: int
+    batches: int  # the number of samples in them
     first: str  # the name of the first sample that has them
 
 
@@ -151,6 +162,7 @@ class Evaluation(_Data):
     outputs: tuple[OutputError, ...] = ()
     worst_cases: tuple[WorstCase, ...] = ()  # the worst of each kind
     unlabelled: Score | None = None  # what the labels cannot judge, such as masks where they hold only boxes
+    other_outputs: tuple[Score, ...] = ()  # the outputs that `metric` does not read, each against the float model
     chance: float = 0.0  # the `metric` of answers that have nothing to do with the labels
     feeds: tuple[FeedShapes, ...] = ()
     worst: tuple[WorstSample, ...] = ()
@@ -160,27 +172,39 @@ class Evaluation(_Data):
 
     @property
     def retention(self) -> float:
-        return self.metric.retention
+        """The share of the metric that is kept, by all the evidence."""
+        return self.metric.kept.retention
 
     @property
     def drop(self) -> float:
-        return self.metric.drop
+        return self.metric.kept.drop
 
     def decide(self, min_retention: float, max_drop: float | None = None) -> Decision:
         """Returns whether the data decides the gate: against `max_drop` if given, else against `min_retention`."""
-        if max_drop is None:
-            value, limit, interval = self.retention, min_retention, self.metric.retention_interval
-        else:
-            value, limit, interval = self.drop, max_drop, self.metric.drop_interval
         if self.faults:
             return Decision(decided=True)
-        if interval is None:
+        limit = min_retention if max_drop is None else max_drop
+        value, interval = held_figure(self.metric.kept, max_drop)
+        own_value, own = held_figure(self.metric, max_drop)
+        if interval is None or own is None:
             return Decision(decided=False)
         if not interval.low < limit < interval.high:
             return Decision(decided=True)
-        # The half-width on the limit's side shrinks with the square root of the sample count.
-        half_width = interval.high - value if limit > value else value - interval.low
-        margin = abs(limit - value)
-        needed = math.ceil(self.samples * (half_width / max(margin, half_width / 1e4)) ** 2)
+        # Of the half-width on the limit's side, the metric's own part shrinks with the square root of the samples.
+        width = interval.high - value if limit > value else value - interval.low
+        sampling = own.high - own_value if limit > value else own_value - own.low
+        margin = max(abs(limit - value), width / 1e4)
+        if width <= sampling:
+            growth = 1 + (sampling / margin) ** 2 - (sampling / width) ** 2
+        else:  # the rest is an estimate's own error, which stays
+            growth = sampling**2 / max(margin**2 + sampling**2 - width**2, 1e-300)
         # The margin is itself uncertain, so a far larger figure would mean nothing.
-        return Decision(decided=False, samples_needed=needed if needed <= MOST_GROWTH * self.samples else None)
+        is_useful = 1 < growth <= MOST_GROWTH
+        return Decision(decided=False, samples_needed=math.ceil(self.samples * growth) if is_useful else None)
+
+
+def held_figure(loss: Loss, max_drop: float | None) -> tuple[float, Interval | None]:
+    """Returns the figure that is held against the limit, with its interval: the drop with --max-drop."""
+    if max_drop is None:
+        return loss.retention, loss.retention_interval
+    return loss.drop, loss.drop_interval

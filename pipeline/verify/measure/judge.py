@@ -111,6 +111,11 @@ class Judge:
         errors = tally.errors()
         scoring = errors.scoring() if self._basis == "outputs" else tally.without_labels(self.task, errors)[1]
         kept = scoring.metrics.at(np.ones(samples))[1, 0] / POINTS
+        if self._basis != "outputs" and (others := self.task.other_heads(errors.names, self.task.scored)):
+            # The gate holds these to the same limit.
+            least = min(errors.of_output(name).at(np.ones(samples))[1, 0] for name in others) / POINTS
+            kept = min(kept, least)
+            scoring = replace(scoring, sample_errors=scoring.sample_errors + errors.noise_of(others))
         worst_sqnr = min((each.sqnr for each in errors.outputs({})), default=MAX_DB)
         sample_errors = tuple(scoring.sample_errors.tolist())
         return Judgement(float(kept), scoring.error, worst_sqnr, sample_errors, self.measure, samples)

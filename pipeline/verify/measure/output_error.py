@@ -1,10 +1,11 @@
 """Signal and noise of each output part, as sums that add up over samples."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from pipeline.core.sqnr import ErrorSums
+from pipeline.tasks.clues import EMBEDDING_NAME
 from pipeline.tasks.task import Measure, OutputPart, Scoring, against_float
 from pipeline.verify.measure.evaluation import OutputError
 
@@ -56,9 +57,29 @@ class ErrorTable:
             worst = noise_shares(*(self._powers * weights).sum(axis=2)).max(initial=0)
             return against_float(np.array([1 - worst]))
 
-        signal, noise = self._powers.sum(axis=2)
-        share_per_noise = noise_shares(signal, noise) / np.maximum(noise, 1e-300)
-        return Scoring(Measure(("signal kept",), at), sample_errors=share_per_noise @ self._powers[1])
+        return Scoring(Measure(("signal kept",), at), sample_errors=self.noise_of(self.names))
+
+    def of_output(self, output: str) -> Measure:
+        """Returns how much of one output is kept: the signal of its worst part, or for an embedding the cosine."""
+        powers = self._powers[:, [name == output for name, _ in self.totals]]
+        is_embedding = EMBEDDING_NAME.search(output) is not None
+
+        def at(weights: np.ndarray) -> np.ndarray:
+            worst = noise_shares(*(powers * weights).sum(axis=2)).max(initial=0)
+            return against_float(np.array([(1 + worst) ** -0.5 if is_embedding else 1 - worst]))
+
+        return Measure((f"{'cosine' if is_embedding else 'signal kept'} of {output}",), at)
+
+    def noise_of(self, outputs: Collection[str]) -> np.ndarray:
+        """Returns each sample's part of these outputs' noise, as a share of their signal."""
+        chosen = self._powers[:, [name in outputs for name, _ in self.totals]]
+        signal, noise = chosen.sum(axis=2)
+        return noise_shares(signal, noise) / np.maximum(noise, 1e-300) @ chosen[1]
+
+    @property
+    def names(self) -> list[str]:
+        """The outputs' names."""
+        return list(dict.fromkeys(name for name, _ in self.totals))
 
     def outputs(self, non_finite: Mapping[str, int]) -> tuple[OutputError, ...]:
         """Returns each part's error over all samples. An output's non-finite values count with its first part."""

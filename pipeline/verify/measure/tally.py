@@ -112,7 +112,7 @@ class Tally:
     def add_shapes(self, batch: Batch) -> None:
         """Records the shapes of the batch's feed."""
         shapes = {name: array.shape for name, array in batch.feed.items()}
-        self.feeds[str(shapes)] = FeedShapes(shapes=shapes, batches=1, first=batch.samples[0].name)
+        self.feeds[str(shapes)] = FeedShapes(shapes=shapes, batches=len(batch.samples), first=batch.samples[0].name)
 
     def add_faults(self, screened: Screened, batch: Batch) -> None:
         """Records the first fault of each output, and counts non-finite values."""
