@@ -25,7 +25,9 @@ from pipeline.build.runtime import ERROR_SEVERITIES, readable
 from pipeline.core.engine import BACKEND_TITLES, BuildResult
 from pipeline.core.errors import InputError, MachineError, one_line
 from pipeline.core.files import write_atomic
+from pipeline.core.graph.axis_names import with_independent_axes
 from pipeline.core.graph.model import Model
+from pipeline.core.graph.model_file import load_model, save_model
 
 WEIGHTS_MEMORY = re.compile(r"Total Weights Memory: (\d+)")
 CURRENT_NODE = re.compile(r"(?:Parsing node|Registering layer): (.+?) (?:\[\w+\]|for ONNX node)")
@@ -71,6 +73,7 @@ def build(request: Request, model: Model, engine: Path, timing_cache: Path | Non
     """Builds an engine in a subprocess and writes it atomically. `model` is the one in the request's file."""
     with tempfile.TemporaryDirectory(prefix=".builder-", dir=engine.parent) as scratch:
         folder = Path(scratch).absolute()
+        request = _with_independent_axes(request, model, folder)
         (folder / REQUEST_FILE).write_text(request.model_dump_json(), "utf-8")
         if timing_cache:
             (folder / TIMING_FILE).write_bytes(_read_timing_cache(timing_cache))
@@ -84,6 +87,18 @@ def build(request: Request, model: Model, engine: Path, timing_cache: Path | Non
     shown = (f"{severity}: {text}\n" for severity, text in messages if severity != "VERBOSE" or text[:7] == "Layers:")
     log = "".join(shown) + (reply.inspector_json or "")
     return Built(_result(request, reply, messages, engine), log)
+
+
+def _with_independent_axes(request: Request, model: Model, folder: Path) -> Request:
+    """Returns the request with copies of its models, where the builder would take unrelated axes for one."""
+    if with_independent_axes(model) is model:
+        return request
+    copies = {}
+    for field in ("model", "weak_model"):
+        if path := getattr(request, field):
+            copies[field] = folder / f"{field}.onnx"
+            save_model(with_independent_axes(load_model(path)), copies[field])
+    return request.model_copy(update=copies)
 
 
 def run_worker(folder: Path) -> str | None:

@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.build.yolo_shapes import with_rectangular_sizes
 from pipeline.core.engine import Profile, Shape, ShapeRange
 from pipeline.core.errors import InputError
+from pipeline.core.graph.axis_names import meaningless_names
 from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.core.options import PreprocessOptions, ProfileOptions
 from pipeline.core.plan import Plan
@@ -158,7 +159,10 @@ def _is_batch(model: Model, spec: TensorSpec, axis: int) -> bool:
     """Returns whether an axis is a dynamic first axis, or shares its symbol with one, as a recurrent state's does."""
     if spec.shape is None or isinstance(dim := spec.shape[axis], int):
         return False
-    return axis == 0 or (dim is not None and any(other.shape and other.shape[0] == dim for other in model.inputs))
+    if axis == 0:
+        return True
+    is_symbol = dim is not None and dim not in meaningless_names(model)
+    return is_symbol and any(other.shape and other.shape[0] == dim for other in model.inputs)
 
 
 def _propagate_symbols(model: Model, profile: Profile, given: set[str]) -> None:
@@ -167,7 +171,7 @@ def _propagate_symbols(model: Model, profile: Profile, given: set[str]) -> None:
     chosen: dict[tuple[str, str], int] = {}
     for spec in specs:
         for axis, dim in enumerate(spec.shape or ()):
-            if spec.name in given and isinstance(dim, str):
+            if spec.name in given and isinstance(dim, str) and dim not in meaningless_names(model):
                 chosen |= {(dim, point): getattr(profile[spec.name], point)[axis] for point in POINTS}
     for spec in specs:
         if spec.name in given:

@@ -147,7 +147,9 @@ class Recipe:
     require: Evidence = _option("gate", "The least evidence that may pass.", "simulated")
     metric: Any = _option("gate", "Your own metric.", metavar="FILE.py:FUNCTION")
     max_drop: float | None = _option("gate", "Gate on this absolute drop, in points, not on retention.", ge=0)
-    max_class_drop: float | None = _option("gate", "The most that one class may lose, in points.", ge=0)
+    max_class_drop: float | None = _option(
+        "gate", "The most that one class may lose, in points. [default: what chance explains]", ge=0
+    )
     conf: float = _option("gate", "The deployed confidence threshold.", 0.25, gt=0, lt=1)
     max_precision_drop: float = _option("gate", "At --conf, in points.", 5.0, ge=0)
     max_recall_drop: float = _option("gate", "At --conf, in points.", 5.0, ge=0)

@@ -18,6 +18,7 @@ from pipeline.core.graph.cost import specs_for
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.options import Compute, EngineOptions, Options, ProfileOptions, SpeedOptions, TaskHints
+from pipeline.core.runtime.fixed_noise import noise_dependent, with_paired_noise
 from pipeline.core.runtime.memory import release_memory
 from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.progress import log
@@ -41,9 +42,10 @@ from pipeline.verify.diagnose.tracing import Tracer, probe
 from pipeline.verify.engine.engine_checks import EngineChecks
 from pipeline.verify.engine.execution import check_engine, open_runner
 from pipeline.verify.findings import Check, Diagnosis, Probe, Speed
-from pipeline.verify.gate.coverage_checks import plugin_check
+from pipeline.verify.gate.coverage_checks import built_shapes_check, plugin_check
 from pipeline.verify.gate.data_checks import clipping_check, data_checks
 from pipeline.verify.gate.make_check import checked
+from pipeline.verify.measure.by_row import by_row
 from pipeline.verify.measure.compare import evaluate
 from pipeline.verify.measure.evaluation import Evaluation
 from pipeline.verify.measure.other_shapes import ShapeTrial
@@ -95,6 +97,11 @@ class Verification:
     options: MeasureOptions
     _prefetched: tuple[Runner, Runner] | None = field(default=None, init=False)  # the float model and the simulation
 
+    def __post_init__(self) -> None:
+        self.val = by_row(self.val, self.reference, self._float_runner)
+        if self.calib:  # or its samples would not be found among the validation data
+            self.calib = by_row(self.calib, self.reference, self._float_runner)
+
     def prefetch(self, should_stop: Callable[[], bool]) -> None:
         """Runs the float model and the simulation on the first samples, for as long as the engine is being built."""
         compute = self.options.compute
@@ -136,7 +143,9 @@ class Verification:
         with open_runner(self.candidate.engine_path, options) as engine:
             models = self.float_model, self.candidate.model
             checks = check_engine(engine, *models, self.val, self._task, options, self.options.compute)
-            if self.reference is not self.float_model:  # behind a plugin, the engine's outputs have no reference
+            # Behind a plugin or a random operator, the engine's outputs have no reference.
+            is_random = not noise_dependent(self.float_model).isdisjoint(self.float_model.output_names)
+            if self.reference is not self.float_model or is_random:
                 return self._accuracy(evaluation=self.simulate(metric).evaluation, engine_checks=checks)
             runners: dict[str, Runner] = {"engine": engine}
             reference: Runner = self._float_runner
@@ -163,6 +172,8 @@ class Verification:
         result.checks += clipping_check(result.probe)
         result.estimates = self._estimates(goal, speed)
         result.profiles = self._profiles(speed.shapes)
+        if self.candidate.build and self.candidate.build.built:
+            result.checks += built_shapes_check(self.candidate.build)
         if self.candidate.model and self.simulated:
             result.checks += plugin_check(self.float_model, self.candidate.model)
             trial = ShapeTrial(self._float_runner, self._simulator(self.simulated), self.val, self._task)
@@ -190,7 +201,8 @@ class Verification:
         model, plan = self.candidate.model, self.candidate.plan
         if model is None:
             return None
-        return before_plugins(as_computed(model, plan) if plan and self.candidate.own else model)
+        runnable = before_plugins(as_computed(model, plan) if plan and self.candidate.own else model)
+        return with_paired_noise(runnable, self.reference)
 
     @cached_property
     def target(self) -> Target:

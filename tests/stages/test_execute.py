@@ -163,3 +163,14 @@ def test_an_engine_cannot_be_verified_without_a_gpu(no_gpu, tmp_path):
         verify_command(
             detector(False).save(tmp_path / "float.onnx"), tmp_path / "model.engine", tmp_path / "out", recipe
         )
+
+
+def test_an_engine_with_its_own_random_numbers_is_judged_by_its_simulation(classic, tmp_path):
+    classic(V10)
+    net = Net()
+    features = net.conv(net.input(shape=SHAPE))
+    model = net.output(net.op("Add", features, net.op("RandomNormalLike", features))).save(tmp_path / "model.onnx")
+    recipe = make_recipe(val=net.save_feeds(tmp_path / "val"), max_batch=2)
+    report = verify_command(model, build_command(model, tmp_path / "out", recipe).engine, tmp_path / "out", recipe)
+    assert (report.passed, report.evidence) == (True, "built")
+    assert any("its own random numbers" in note for note in report.notes)

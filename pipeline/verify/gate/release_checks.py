@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from pipeline.core.options import GateLimits
 from pipeline.core.speed_records import MIN_USEFUL_SPEEDUP
 from pipeline.core.wording import counted
+from pipeline.tasks.task import USUAL_MODEL_ERROR
 from pipeline.verify.engine.audit import Audit
 from pipeline.verify.engine.engine_checks import EngineChecks
-from pipeline.verify.figures import figure, format_pair
+from pipeline.verify.figures import figure
 from pipeline.verify.findings import Check
 from pipeline.verify.gate.make_check import checked
+from pipeline.verify.measure.combine import combined
+from pipeline.verify.measure.evaluation import Evaluation
 from pipeline.verify.report.schema import Findings, Quantization, Report, reaches
 
 ENGINE_REMEDY = (
@@ -48,30 +51,47 @@ def engine_check(checks: EngineChecks) -> Check:
 def baseline_check(findings: Findings, baseline: Report, limits: GateLimits) -> Check:
     """Checks for a regression against an earlier release.
 
-    On the same data the metrics are compared; on other data, only their drops from float.
+    On the same data the metrics are compared; on other data, only their drops from float. A drop is the one that the
+    gate judges, so that chance in the labels decides here no more than there.
     """
     now, then = findings.evaluation.metric, baseline.evaluation.metric
     if (now.name, findings.evaluation.basis) != (then.name, baseline.evaluation.basis):
         message = f"The baseline was judged by {then.name} and this release by {now.name}, which are not comparable."
         return checked("baseline", False, message, "Verify the baseline again on this data, with these options.")
     limit = limits.max_regression
+    if findings.evaluation.basis == "user":
+        # Its unit is unknown, and half a point may be half of it. So it loses no more than it may against float.
+        own_limit = (1 - limits.min_retention) * abs(then.reference) if limits.max_drop is None else limits.max_drop
+        limit = min(limit, own_limit)
     is_same_data = findings.validation.fingerprint == baseline.validation.fingerprint or (
         findings.validation_content is not None and findings.validation_content == baseline.validation_content
     )
+    now_drop, then_drop = now.kept.drop, _stored_drop(baseline.evaluation)
     if is_same_data:
-        loss = then.candidate - now.candidate
-        message = f"{now.name} is {format_pair(now)[1]} against the baseline's {format_pair(then)[1]}"
+        before, after = then.reference - then_drop, now.reference - now_drop
+        loss = before - after
+        pair = f"{figure(after, now.reference)} against the baseline's {figure(before, then.reference)}"
+        message = f"By all the evidence, {now.name} is {pair}"
     else:
-        loss = now.drop - then.drop
+        loss = now_drop - then_drop
         message = (
             "The baseline was judged on other data, so only the drops from float are compared: "
-            f"{figure(now.drop, now.reference)} against its {figure(then.drop, then.reference)}"
+            f"{figure(now_drop, now.reference)} against its {figure(then_drop, then.reference)}"
         )
     remedy = "`trt-pipeline diff` shows what changed between the two."
     check = checked("baseline", loss <= limit, f"{message}; at most {limit:g} may be lost.", remedy, loss, limit)
     if check.status == "pass" and not is_same_data:
         check.status, check.remedy = "warn", "Verify the baseline again on this data to compare the metric itself."
     return check
+
+
+def _stored_drop(evaluation: Evaluation) -> float:
+    """Returns a report's drop by all its evidence. Before version 3 the label-free estimate stood beside the metric."""
+    metric = evaluation.metric
+    for score in evaluation.secondary:
+        if evaluation.basis == "labels" and metric.combined is None and score.name == f"estimated {metric.name} kept":
+            return combined(metric, score, USUAL_MODEL_ERROR).kept.drop
+    return metric.kept.drop
 
 
 def _plan(quantization: Quantization | None, audit: Audit | None, limits: GateLimits) -> Iterator[Check]:

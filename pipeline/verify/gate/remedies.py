@@ -183,8 +183,8 @@ def _stricter_budget(report: Report, search: Search) -> float:
     """Returns a budget that cuts the loss on the calibration data by as much as the validation loss must fall."""
     metric, recipe = report.evaluation.metric, report.recipe
     allowed = 1 - recipe["min_retention"] if recipe["max_drop"] is None else recipe["max_drop"] / abs(metric.reference)
-    is_short = any(check.name == "metric" for check in report.failures) and metric.retention < 1 - allowed
-    factor = allowed / (1 - metric.retention) if is_short else 0.5
+    is_short = any(check.name == "metric" for check in report.failures) and metric.kept.retention < 1 - allowed
+    factor = allowed / (1 - metric.kept.retention) if is_short else 0.5
     return 1 - float(f"{(1 - search.reached) * factor * SEARCH_MARGIN:.2g}")
 
 
