@@ -166,6 +166,8 @@ def _simulation(release: OpenedRelease, reason: str) -> OnnxRunner:
     if release.model is None:
         raise MachineError(f"{release.folder} has no ONNX model to simulate, and no engine can run: {reason}.")
     if release.deployment.runtime == "onnxruntime":
-        return OnnxRunner(release.model, "ONNX Runtime, with its integer kernels", integer_kernels=True)
+        return OnnxRunner(
+            release.model, "ONNX Runtime, with its integer kernels", integer_kernels=True, fresh_noise=True
+        )
     log.warning("Simulating on ONNX Runtime: %s", reason)
-    return OnnxRunner(with_fp16_rounding(before_plugins(release.model)), "simulation on ONNX Runtime")
+    return OnnxRunner(with_fp16_rounding(before_plugins(release.model)), "simulation on ONNX Runtime", fresh_noise=True)

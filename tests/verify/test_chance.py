@@ -186,3 +186,9 @@ def test_a_baseline_is_compared_by_the_same_figure(is_old):
 
     assert status(good[0]) == "pass"
     assert status(evaluated(logits, logits + 0.55 * noise, answers)) == "fail"
+
+
+def test_reports_show_the_judged_figure_beside_the_metrics_own_values():
+    found = evaluation(metric=combined(score(80, 79, spread=2), score(100, 99.8), 0.5))
+    summary = apply_gate(findings(evaluation=found), view(GateLimits)).summary()
+    assert "99.80% kept" in summary and "float 80.00, now 79.00" in summary and "98.75%" not in summary

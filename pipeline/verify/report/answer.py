@@ -47,8 +47,11 @@ def _speed(report: "Report") -> str:
 
 def _accuracy(report: "Report") -> str:
     metric = report.evaluation.metric
-    span = metric.retention_interval
+    span = metric.kept.retention_interval
     interval = f", 95% interval {span.low:.2%} to {span.high:.2%}" if span else ""
     source = "the engine's own" if report.evidence == "executed" else "simulated"
     before, after = format_pair(metric)
-    return f"{metric.retention:.2%} kept{interval} ({metric.name}: float {before}, now {after}; {source})"
+    values = f"{metric.name}: float {before}, now {after}"
+    if metric.combined and report.evaluation.basis in ("labels", "user"):
+        values += ", combined with the comparison of their outputs"
+    return f"{metric.kept.retention:.2%} kept{interval} ({values}; {source})"

@@ -12,14 +12,14 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pipeline.core.speed_records import TradeOff
 from pipeline.core.stats import TensorStats
-from pipeline.verify.measure.evaluation import Score
+from pipeline.verify.measure.evaluation import Loss
 
 INK, MUTED, BLUE, ORANGE, GREEN, RED = "#1f2937", "#6b7280", "#2563eb", "#d97706", "#15803d", "#b91c1c"
 HISTOGRAM_BINS = 80  # chosen for the chart's width
 MAX_SHOWN_DB = 70.0  # chosen: higher SQNRs are drawn here, so that they do not flatten the rest
 
 
-def interval_chart(metric: Score, min_retention: float, max_drop: float | None) -> str:
+def interval_chart(metric: Loss, min_retention: float, max_drop: float | None) -> str:
     """Draws the metric's estimate and interval against the limit."""
     on_retention = max_drop is None
     value = metric.retention if on_retention else metric.drop

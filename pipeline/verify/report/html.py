@@ -59,7 +59,7 @@ def html_report(report: Report, plan: Plan | None, stats: Stats | None) -> str:
         evidence=EVIDENCE,
         relative=evaluation.basis in RELATIVE_BASES,
         basis=BASES[evaluation.basis],
-        interval_chart=charts.interval_chart(evaluation.metric, recipe["min_retention"], recipe["max_drop"]),
+        interval_chart=charts.interval_chart(evaluation.metric.kept, recipe["min_retention"], recipe["max_drop"]),
         sensitivity_chart=_sensitivity_chart(layers),
         trade_off=plan.trade_off if plan else None,
         trade_off_chart=_trade_off_chart(plan) if plan else None,

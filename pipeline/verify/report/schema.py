@@ -34,6 +34,7 @@ DIVERGENCE_CHECKS = (
     "boxes",
     "improvement",
     "unlabelled",
+    "other-outputs",
     "worst-case",
     "worst-class",
     "precision",
@@ -178,7 +179,7 @@ class Report(Findings):
         lines = [("Data", f"{counted(data.samples, 'sample')} {origin}; {BASES[self.evaluation.basis]}")]
         for score in self.evaluation.secondary:
             if score.name == IMPROVEMENT:
-                lines.append(("Improvement", f"{score.retention:.2%} of the float model's is kept"))
+                lines.append(("Improvement", f"{score.kept.retention:.2%} of the float model's is kept"))
         if self.evaluation.layout:
             lines.append(("Layout", self.evaluation.layout))
         if quantization := self.quantization:
