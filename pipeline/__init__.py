@@ -2,6 +2,10 @@
 
 from pipeline.api import build_engine, load, predict, quantize, run, verify_model
 from pipeline.core.errors import InputError, MachineError, PipelineError
+from pipeline.core.runtime.telemetry import turn_off_telemetry
+
+# Every process of ours comes here before it imports ONNX Runtime: a command, the builder, a Dask worker.
+turn_off_telemetry()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,5 +1,7 @@
 from hypothesis import HealthCheck, settings
 
+import pipeline  # noqa: F401  (turns off ONNX Runtime's telemetry before any test imports that)
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
