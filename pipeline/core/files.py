@@ -1,23 +1,22 @@
-"""Atomic writes, content hashes, and reading text in common encodings."""
+"""Atomic writes, content hashes, and reading text."""
 
 import hashlib
 import json
-import math
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, TextIO
+from typing import BinaryIO
 
 from pipeline.core.errors import InputError, MachineError
 
-if TYPE_CHECKING:
-    from charset_normalizer import CharsetMatch
-
 PARTIAL_SUFFIX = ".partial"
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-HEAD_BYTES = 4  # room for a byte order mark and one character
+CHUNK_CHARACTERS = 1 << 20  # a chosen read size
+# Decoding leaves a surrogate for each byte that is not UTF-8. NUL is valid, but it is what UTF-16 is full of.
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+BACKSLASH_REMEDY = "In double quotes a backslash starts an escape: write paths with /, or in single quotes."
 
 
 def given_path(value: str | Path, subject: str) -> Path:
@@ -54,42 +53,26 @@ def write_atomic(path: Path, content: bytes | str) -> None:
 
 
 def read_text(path: Path) -> str:
-    """Returns a file's text with LF newlines. Reads UTF-8 with or without a BOM, UTF-16 with one, or Windows-1252."""
+    """Returns the text of a UTF-8 file, without any byte order mark and with LF newlines."""
+    return "".join(text_chunks(path))
+
+
+def text_chunks(path: Path) -> Generator[str, None, None]:
+    """Yields the same text in pieces. This is the one place where a user's bytes become text."""
+    line = 1
     try:
-        raw = path.read_bytes()
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
+            while chunk := stream.read(CHUNK_CHARACTERS):
+                if bad := NOT_TEXT.search(chunk):
+                    line += chunk.count("\n", 0, bad.start())
+                    raise InputError(
+                        f"{path}, line {line} is not UTF-8 text. Save the file with the encoding UTF-8: "
+                        'in Excel as "CSV UTF-8", in Notepad under Save As, in PowerShell with -Encoding utf8.'
+                    )
+                line += chunk.count("\n")
+                yield chunk
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return str(_decode(raw, path)).replace("\r\n", "\n").replace("\r", "\n")
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Yields a stream of a file too large for `read_text`. Its first bytes decide the encoding, as suits JSON."""
-    with path.open("rb") as file:
-        encoding = _decode(file.read(HEAD_BYTES), path).encoding
-    with path.open(encoding=encoding, errors="replace") as stream:
-        if stream.read(1) != "\ufeff":
-            stream.seek(0)
-        yield stream
-
-
-def _decode(raw: bytes, path: Path) -> "CharsetMatch":
-    """The one place where a user's bytes become text."""
-    from charset_normalizer import from_bytes
-
-    # The smallest sample turns off the guessing by how the text looks, which misreads short lists of names.
-    match = from_bytes(
-        raw,
-        cp_isolation=ENCODINGS,
-        steps=1,
-        chunk_size=1,
-        threshold=math.inf,
-        preemptive_behaviour=False,
-        enable_fallback=False,
-    ).best()
-    if match is None:
-        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    return match
 
 
 def hash_file(path: Path) -> str:

@@ -66,8 +66,7 @@ class Classes:
             theirs, ours = differing[0]
             log.warning(
                 "%d of the class names in %s differ from those of %s, and are paired by position: %r counts as %r. "
-                "If names are garbled, save the file as UTF-8. If the order is wrong, pass --classes with the data's "
-                "names in the model's order.",
+                "If the order is wrong, pass --classes with the data's names in the model's order.",
                 *(len(differing), where, self.origin, theirs, ours),
             )
 

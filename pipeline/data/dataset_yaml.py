@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 
 from pipeline.core.errors import InputError, one_line
-from pipeline.core.files import read_text
+from pipeline.core.files import BACKSLASH_REMEDY, read_text
 from pipeline.core.graph.model import Model
 from pipeline.core.options import DataOptions
 from pipeline.core.runtime.progress import log
+from pipeline.core.wording import printable
 from pipeline.data.class_folders import images_by_class, plain_images
 from pipeline.data.classes import is_classifier, model_classes, names_in_order, read_class_list
 from pipeline.data.image_source import ImageEntry, ImageSet
@@ -23,6 +24,7 @@ from pipeline.data.targets import gives_a_map, with_targets
 from pipeline.data.yolo_labels import KeypointShape, YoloObjects, label_file, read_labels
 
 SPLIT_KEYS = {"calib": ("train",), "val": ("val", "valid", "validation")}
+PATH_KEYS = ("path", "masks_dir", *SPLIT_KEYS["calib"], *SPLIT_KEYS["val"])
 EMPTY_VALUES: tuple[object, ...] = ("", "~", "null", "Null", "NULL", "None", [])
 
 
@@ -60,9 +62,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
         _check_depth(text, path)
         document = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise InputError(f"{path} is not valid YAML: {one_line(error)}. Correct it, and use / in paths.") from error
+        remedy = BACKSLASH_REMEDY if "\\" in text else "Correct it."
+        raise InputError(f"{path} is not valid YAML: {one_line(error)}. {remedy}") from error
     if not isinstance(document, dict):
         raise InputError(f"{path} is not a data set description. It needs the keys `train`, `val` and `names`.")
+    for key in PATH_KEYS:
+        _refuse_escapes(document.get(key), f"`{key}` of {path}")
     return {key: value for key, value in document.items() if value not in EMPTY_VALUES}
 
 
@@ -80,6 +85,13 @@ def split_images(document: dict[str, Any], path: Path, split: str) -> list[Path]
     if not images:
         raise InputError(f"`{key}` of {path} leads to no images. Check {', '.join(places)[:200]}.")
     return sorted(set(images), key=lambda image: image.parts)
+
+
+def _refuse_escapes(value: Any, subject: str) -> None:
+    r"""Raises for a path such as "images\train", in which YAML reads a tab."""
+    for place in value if isinstance(value, list) else [value]:
+        if isinstance(place, str) and printable(place.strip()) != place.strip():
+            raise InputError(f'{subject} is "{place}", which holds a control character. {BACKSLASH_REMEDY}')
 
 
 def _check_depth(text: str, path: Path) -> None:

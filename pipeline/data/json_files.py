@@ -2,15 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from pipeline.core.errors import InputError, one_line
-from pipeline.core.files import open_text, read_text
+from pipeline.core.files import read_text, text_chunks
 from pipeline.data.limits import MAX_JSON_BYTES
-
-CHUNK_CHARACTERS = 1 << 20  # a chosen read size; it grows to fit a longer element
 
 
 def read_json(path: Path) -> Any:
@@ -22,40 +21,42 @@ def read_json(path: Path) -> Any:
 
 def is_json_list(path: Path) -> bool:
     """Returns whether the file's top-level value is a list, reading only its start."""
-    with _parsing(path), open_text(path) as stream:
-        return _skip_space("", stream).startswith("[")
+    with closing(text_chunks(path)) as chunks:
+        return _skip_space("", chunks).startswith("[")
 
 
 def json_elements(path: Path) -> Iterator[Any]:
     """Yields the elements of a file's top-level list. Only one element is in memory at a time."""
-    with _parsing(path), open_text(path) as stream:
-        text = _skip_space(_skip_space("", stream)[1:], stream)
+    with _parsing(path), closing(text_chunks(path)) as chunks:
+        text = _skip_space(_skip_space("", chunks)[1:], chunks)
         while not text.startswith("]"):
-            element, text = _next_value(text, stream)
+            element, text = _next_value(text, chunks)
             yield element
-            text = _skip_space(text, stream)
+            text = _skip_space(text, chunks)
             if not text.startswith((",", "]")):
                 raise ValueError("its list is not closed")
-            text = _skip_space(text.removeprefix(","), stream)
-        if _skip_space(text[1:], stream):
+            text = _skip_space(text.removeprefix(","), chunks)
+        if _skip_space(text[1:], chunks):
             raise ValueError("more follows its list")
 
 
-def _next_value(text: str, stream: TextIO) -> tuple[Any, str]:
+def _next_value(text: str, chunks: Iterator[str]) -> tuple[Any, str]:
+    wanted = 1
     while True:
         try:
             value, end = json.JSONDecoder().raw_decode(text)
             return value, text[end:]
         except json.JSONDecodeError:
             _check_size(len(text))
-            if not (more := stream.read(max(len(text), CHUNK_CHARACTERS))):
+            if not (more := "".join(islice(chunks, wanted))):
                 raise
             text += more
+            wanted *= 2  # so that a long element is not parsed once for each chunk
 
 
-def _skip_space(text: str, stream: TextIO) -> str:
+def _skip_space(text: str, chunks: Iterator[str]) -> str:
     text = text.lstrip()
-    while not text and (more := stream.read(CHUNK_CHARACTERS)):
+    while not text and (more := next(chunks, "")):
         text = more.lstrip()
     return text
 

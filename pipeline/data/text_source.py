@@ -1,6 +1,7 @@
 """Text, with its labels if it has any, as a Source."""
 
 import dataclasses
+import heapq
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from pipeline.data.text_tables import TextRow, read_text_rows
 from pipeline.data.tokenizing import Tokenizing, tokenizing_for
 
 NO_LABEL = ("", "-1")  # GLUE's test sets write -1
+MOST_UNKNOWN = 0.5  # of the mean text. Beyond it, texts look alike to the model, and any two models agree
+CHECKED_TEXTS, CHECKED_CHARACTERS = 1000, 2000  # chosen: enough to know that mean within a few percent
 
 
 class TextItem(Item):
@@ -83,7 +86,25 @@ def text_source(path: Path, model: Model, options: DataOptions, labels: bool) ->
     )
     if not tokenizing.fixed_length:
         source.token_range = max(len(tokenizing.tokenizer.encode("").ids), 1), tokenizing.max_tokens
+    _refuse_unknown_text(source, path, options.tokenizer)
     return source
+
+
+def _refuse_unknown_text(source: TextSource, path: Path, tokenizer: Path) -> None:
+    """Raises if the tokenizer does not know most of the text, which would calibrate and pass on nothing."""
+    names, texts = [], []
+    for item in heapq.nsmallest(CHECKED_TEXTS, source.items, key=Item.digest):  # whatever the rows' order
+        for text in filter(None, item.texts):
+            names.append(item.name)
+            texts.append(text[:CHECKED_CHARACTERS])
+    shares = source.tokenizing.unknown_shares(texts)
+    mean, worst = sum(shares) / len(shares), shares.index(max(shares))
+    if mean > MOST_UNKNOWN:
+        raise InputError(
+            f"{mean:.0%} of the text in {path} is unknown tokens to {tokenizer}, such as {texts[worst][:40]!r} "
+            f"({names[worst]}). Give the model's own tokenizer, and text in its language. If the text looks garbled, "
+            "export it again from its source as UTF-8."
+        )
 
 
 def _own_classes(rows: list[TextRow], path: Path) -> Classes:

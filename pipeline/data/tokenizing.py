@@ -1,6 +1,7 @@
 """Text into a model's inputs, by a tokenizer.json. What each input takes is read from the graph."""
 
 import json
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -70,6 +71,31 @@ class Tokenizing:
         types[real] = [kind for each in encodings for kind in each.type_ids]
         by_role = {"ids": ids, "mask": real, "types": types, "positions": np.arange(length) * real}
         return {each.name: by_role[each.role].astype(each.dtype) for each in self.inputs}, real
+
+    def unknown_shares(self, texts: Sequence[str]) -> list[float]:
+        """Returns the share of each text's letters, digits and symbols that no known token covers.
+
+        Characters are counted, not tokens: one unknown token may stand for a sentence, and some tokenizers drop
+        what they don't know.
+        """
+        tokenizer, model = _parse(self.definition, "The tokenizer"), json.loads(self.definition)["model"]
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        unknown = tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        shares = []
+        for text in texts:
+            try:
+                encoding = tokenizer.encode(text, add_special_tokens=False)
+            except Exception as error:  # as when it has no token for unknown words
+                raise InputError(
+                    f"The tokenizer cannot encode {text[:40]!r}: {one_line(error)}. Give the model's own."
+                ) from error
+            known = np.zeros(len(text), bool)
+            for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+                known[start:end] = token != unknown
+            counts = np.array([unicodedata.category(character)[0] in "LNS" for character in text], bool)
+            shares.append(float((counts & ~known).sum() / max(counts.sum(), 1)))
+        return shares
 
 
 def tokenizing_for(model: Model, path: Path, max_tokens: int | None) -> Tokenizing:

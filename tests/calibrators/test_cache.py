@@ -29,7 +29,7 @@ def test_any_text_gives_thresholds_or_a_message(text):
         assert str(error).startswith("cache")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_cache_as_tensorrt_and_editors_leave_it(tmp_path, encoding):
     text = f"{HEADER}input:0: 3C010204 \n\n(Unnamed Layer* 3) [Shuffle]_output: 3f800000\ndead: 0\nmask: 7f800000"
     (tmp_path / "calib.cache").write_bytes(text.replace("\n", "\r\n").encode(encoding))

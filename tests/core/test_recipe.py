@@ -15,10 +15,9 @@ TEXT = 'calib = "data/train"\nmin-retention = 0.98\nfloat = "fp16"\nfp32 = "Conv
     [
         TEXT.encode(),
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
-        TEXT.replace("/", "\\").encode(),
+        TEXT.replace("/", "\\").replace('"', "'").encode(),
         TEXT.replace("/", "\\\\").encode(),
-        ("# café\n" + TEXT).encode("cp1252"),
+        ("# café\n" + TEXT).encode(),
     ],
 )
 def test_a_recipe_reads_alike_however_it_was_saved(tmp_path, content):
@@ -70,18 +69,31 @@ def test_the_default_percentile_selects_its_method_too(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("written", "meant"),
+    ("text", "words"),
     [
-        (r'"C:\Users\new\table"  # "a\b"', r"C:\Users\new\table"),
-        (r'"data\"', "data\\"),
-        (r'["a\bin\n.dll", "b\\c"]', [r"a\bin\n.dll", r"b\c"]),
-        (r'{ path = "a\tb" }', {"path": r"a\tb"}),
-        (r'["say \"a\""]', ['say "a"']),
-        (r'"caf\u00e9"', "café"),
-        ('"""\nb = "a\\tb"\n"""', 'b = "a\tb"\n'),
+        (r'calib = "data\train"', r'`calib` of .*r\.toml is "data\\train", where TOML reads \\t as'),
+        (r'plugin = ["a.so", "libs\new.so"]', r"`plugin` of .* reads \\n as"),
+        ("[[overrides]]\n" + r'calibrator = "my\rules.py:A"', r"`calibrator` of .* reads \\r as"),
+        ("\n" + r'calib = "C:\Users\me"', "not valid TOML.*line 2"),
+        (r'calib = "data\"', "not valid TOML"),
     ],
 )
-def test_backslashes_are_literal_in_paths_only(tmp_path, written, meant):
+def test_a_backslash_in_double_quotes_is_named_as_the_cause(tmp_path, text, words):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(InputError, match=f"{words}.*backslash.*single quotes"):
+        make_recipe(tmp_path / "r.toml")
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (r"'data\train'", r"data\train"),
+        (r'"data\\train"', r"data\train"),
+        (r'"caf\u00e9"', "café"),
+        ('"""\na\nb"""', "a\nb"),
+    ],
+)
+def test_plain_toml_keeps_its_meaning(tmp_path, written, meant):
     (tmp_path / "r.toml").write_text(f"a = {written}")
     assert read_toml(tmp_path / "r.toml") == {"a": meant}
 

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from pipeline.core import files
 from pipeline.core.errors import InputError
-from pipeline.core.files import open_text, read_text
+from pipeline.core.files import read_text
 
 
 @settings(max_examples=200)
@@ -11,27 +12,22 @@ from pipeline.core.files import open_text, read_text
 @example("")
 @example("круг°\n€")
 @example("# coding: cp1252\nµm²")
-def test_unicode_text_is_never_misread(tmp_path, text):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+def test_utf_8_is_never_misread(tmp_path, text):
+    for encoding in ("utf-8", "utf-8-sig"):
         (tmp_path / "a").write_bytes(text.replace("\n", "\r\n").encode(encoding))
         assert read_text(tmp_path / "a") == text
 
 
-@pytest.mark.parametrize("text", ["é", "café\nthé – €", "plain\n" * 50_000 + "ñ"], ids=len)
-def test_windows_1252_is_read(tmp_path, text):
-    (tmp_path / "a").write_bytes(text.encode("cp1252"))
-    assert read_text(tmp_path / "a") == text
-
-
-@pytest.mark.parametrize("content", ["[1]", "\ufeff[1]"])
-def test_a_stream_has_no_byte_order_mark(tmp_path, content):
-    for encoding in ("utf-8", "utf-16-be", "utf-16-le") if content[0] != "[" else ("utf-8",):
-        (tmp_path / "a").write_bytes(content.encode(encoding))
-        with open_text(tmp_path / "a") as stream:
-            assert stream.read() == "[1]"
-
-
-def test_bytes_of_no_known_encoding_are_refused(tmp_path):
-    (tmp_path / "a").write_bytes(b"\x81\xe9")
-    with pytest.raises(InputError, match="Save it as UTF-8"):
-        read_text(tmp_path / "a")
+@pytest.mark.parametrize(
+    ("word", "encoding", "line"),
+    [
+        *(("café", "cp1252", 4), ("хорошо", "cp1251", 4), ("很好", "gbk", 4), ("良い", "shift_jis", 4)),
+        *(("good", "utf-16", 1), ("good", "utf-16-le", 1), ("good", "utf-16-be", 1), ("good", "utf-32", 1)),
+    ],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_any_other_encoding_is_refused_with_its_line(tmp_path, monkeypatch, word, encoding, line, newline):
+    monkeypatch.setattr(files, "CHUNK_CHARACTERS", 7)
+    (tmp_path / "a.csv").write_bytes(newline.join(["text", "one", "two", word, "three"]).encode(encoding))
+    with pytest.raises(InputError, match=rf"a\.csv, line {line} is not UTF-8.*CSV UTF-8"):
+        read_text(tmp_path / "a.csv")

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.core.errors import InputError
+from pipeline.data.dataset_yaml import read_yaml
 from tests.datasets import NAMES, classifier, detector, opened, passthrough, samples_of, save_image, save_text
 
 LISTED = "names: [cat, dog, bird]\n"
@@ -176,3 +177,9 @@ def test_any_file_opens_or_is_refused_cleanly(root, entries):
     text = "".join(f"{key}: {value}\n" for key, value in {"val": "valid", **entries}.items())
     with contextlib.suppress(InputError):
         assert len(opened(save_text(root / "data.yaml", text), passthrough(), preprocess="yolo")) == 3
+
+
+@pytest.mark.parametrize("line", [r'val: "images\val"', r'val: ["a", "images\train"]', r'path: "C:\Users\me"'])
+def test_a_backslash_in_double_quotes_is_named_as_the_cause(tmp_path, line):
+    with pytest.raises(InputError, match=r"data\.yaml.*backslash.*single quotes"):
+        read_yaml(save_text(tmp_path / "data.yaml", line))

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from polygraphy.json import save_json, to_json
 
+from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.data import json_files
 from tests.datasets import opened, passthrough, rows_of, save_text
@@ -67,7 +68,7 @@ def test_a_faulty_loader_is_named(tmp_path, function, message):
 
 def test_inputs_that_polygraphy_saved_as_one_file_or_one_each(tmp_path):
     save_json(FEEDS, str(tmp_path / "inputs.json"))
-    save_text(tmp_path / "windows.json", to_json(FEEDS).replace("\n", "\r\n").encode("utf-16"))
+    save_text(tmp_path / "windows.json", to_json(FEEDS).replace("\n", "\r\n").encode("utf-8-sig"))
     for index, feed in enumerate(FEEDS):
         save_text(tmp_path / "each" / f"{index}.json", to_json(feed))
     for name in ("inputs.json", "windows.json", "each"):
@@ -98,6 +99,13 @@ TABLES = st.dictionaries(st.text(max_size=4), st.text('a"],\\ ') | st.lists(st.i
 
 @given(st.lists(TABLES, max_size=4), st.sampled_from([None, 0, 4]), st.integers(1, 9))
 def test_a_list_reads_the_same_in_pieces_of_any_size(tmp_path, monkeypatch, tables, indent, chunk):
-    monkeypatch.setattr(json_files, "CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr(files, "CHUNK_CHARACTERS", chunk)
     path = save_text(tmp_path / "list.json", " \n" + json.dumps(tables, indent=indent) + "\n")
     assert list(json_files.json_elements(path)) == tables
+
+
+@pytest.mark.parametrize("name", ["é", "画像", "aя", "😀"])
+def test_json_is_utf_8_whatever_its_first_bytes(tmp_path, name):
+    for value in ([name], [{name: 1}]):
+        path = save_text(tmp_path / "list.json", json.dumps(value, ensure_ascii=False).encode())
+        assert json_files.is_json_list(path) and list(json_files.json_elements(path)) == value

@@ -22,10 +22,10 @@ ROWS = [("good, café", "1"), ('"bad" a', "0")]
     ("name", "content", "encoding"),
     [
         ("a.csv", 'text,label\n"good, café",1\n"""bad"" a",0\n', "utf-8"),
-        ("a.csv", 'sep=;\r\nLabel; Text \r\n1;good, café\r\n;\r\n0;"""bad"" a"\r\n', "cp1252"),
+        ("a.csv", 'sep=;\r\nLabel; Text \r\n1;good, café\r\n;\r\n0;"""bad"" a"\r\n', "utf-8"),
         ("a.csv", 'Reviews,,\n\nid,sentence,label\n7,"good, café",1\n8,"""bad"" a",0', "utf-8-sig"),
         ("a.tsv", 'text\tlabel\ngood, café \t1\n"bad" a\t0\n', "utf-8"),
-        ("a.txt", 'text\tlabel\r\n"good, café"\t1\r\n"""bad"" a"\t0\r\n', "utf-16"),
+        ("a.txt", 'text\tlabel\r\n"good, café"\t1\r\n"""bad"" a"\t0\r\n', "utf-8-sig"),
         ("a.jsonl", "\n\n".join(json.dumps({"label": int(label), "text": text}) for text, label in ROWS), "utf-8"),
     ],
 )
@@ -116,6 +116,33 @@ def test_what_does_not_suit_the_model_is_named(text):
         .class_index
         == 1
     )
+
+
+VOCABULARY = {word: at for at, word in enumerate(["[UNK]", ",", *"abcd"])}
+TOKENIZERS = {
+    "words": models.WordLevel(VOCABULARY, "[UNK]"),
+    "pieces": models.WordPiece(VOCABULARY, unk_token="[UNK]"),
+    "fused": models.BPE(VOCABULARY, [], unk_token="[UNK]", fuse_unk=True),
+    "dropping": models.BPE(VOCABULARY, []),
+    "unigram": models.Unigram([(word, -1.0) for word in VOCABULARY], 0),
+}
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_text_that_the_tokenizer_mostly_does_not_know_is_refused(kind, tmp_path):
+    tokenizer = Tokenizer(TOKENIZERS[kind])
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    model = load_model(sentiment(tmp_path / "m.onnx"))
+    recipe = Recipe(tokenizer=tmp_path / "tokenizer.json", max_tokens=2)
+
+    def opened(*lines):
+        (tmp_path / "a.txt").write_text("\n".join(lines), encoding="utf-8")
+        return open_source(tmp_path / "a.txt", model, recipe, "calib", labels=False)
+
+    assert len(opened("a b c d 好", "a , b c d", "好")) == 3
+    with pytest.raises(InputError, match=r"90% of the text in .*a\.txt is unknown tokens.*line 2"):
+        opened("a , b , 这部电影非常好看", "很好看 , , ,")
 
 
 class F1:

@@ -29,7 +29,6 @@ def instances(tmp_path, text, keypoint_shape=None):
         CLEAN.replace("\n", "  \n\n "),
         CLEAN.replace("0 ", "0.0 ").replace("0.25", "2.5e-01"),
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         CLEAN.strip(),
         CLEAN + CLEAN,
         "# two objects\n" + CLEAN,
