@@ -65,8 +65,9 @@ def text_chunks(path: Path) -> Generator[str, None, None]:
             while chunk := stream.read(CHUNK_CHARACTERS):
                 if bad := NOT_TEXT.search(chunk):
                     line += chunk.count("\n", 0, bad.start())
+                    what = "holds a NUL, so it is" if bad[0] == "\0" else "is"
                     raise InputError(
-                        f"{path}, line {line} is not UTF-8 text. Save the file with the encoding UTF-8: "
+                        f"{path}, line {line} {what} not UTF-8 text. Save the file with the encoding UTF-8: "
                         'in Excel as "CSV UTF-8", in Notepad under Save As, in PowerShell with -Encoding utf8.'
                     )
                 line += chunk.count("\n")

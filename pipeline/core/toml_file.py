@@ -23,7 +23,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        remedy = BACKSLASH_REMEDY if "\\" in text else "Correct it, and put text in straight quotes."
+        remedy = BACKSLASH_REMEDY if "\\" in text else "Correct it: TOML takes straight quotes and plain spaces."
         raise InputError(f"{path} is not valid TOML: {error}. {remedy}") from error
     for key, value in _strings("", values):
         for character, escape in ESCAPES.items():

@@ -13,8 +13,17 @@ from pipeline.core.graph.model import Model, TensorSpec, raw_bytes
 from pipeline.core.options import DataOptions
 from pipeline.core.samples import Arrays, Sample
 from pipeline.data.array_files import Index, Spool, StoredArray
-from pipeline.data.classes import is_classifier, model_classes
-from pipeline.data.feeds import TARGET_KEYS, as_input_type, by_input, check_numeric, fits, label_of, wrong_shape
+from pipeline.data.classes import is_classifier, is_unstated, model_classes
+from pipeline.data.feeds import (
+    OTHER_LABEL_KEYS,
+    TARGET_KEYS,
+    as_input_type,
+    by_input,
+    check_numeric,
+    fits,
+    label_of,
+    wrong_shape,
+)
 from pipeline.data.items import BatchAxis, Item, ItemSource
 from pipeline.data.limits import MAX_SAMPLE_BYTES, MAX_SAMPLES
 from pipeline.data.targets import gives_a_map
@@ -195,7 +204,18 @@ def _check_stackable(items: list[ArrayItem]) -> None:
 
 
 def _has_labels(record: FeedRecord, model: Model, options: DataOptions) -> bool:
-    return label_of(record.arrays, model) is not None and is_classifier(model, options)
+    return _class_labels(record, model) is not None and is_classifier(model, options)
+
+
+def _class_labels(record: FeedRecord, model: Model) -> StoredArray | None:
+    """Returns `label`, or else a column of whole numbers under a name such as `y`: that may be a saved output too."""
+    if stored := label_of(record.arrays, model):
+        return stored
+    stored = label_of(record.arrays, model, OTHER_LABEL_KEYS)
+    if stored is None or stored.dtype.kind not in "fiub" or math.prod(stored.shape[1:]) != 1:
+        return None
+    values = stored.read().astype(np.float64)
+    return stored if np.array_equal(values, np.floor(values)) else None
 
 
 def _has_targets(record: FeedRecord, model: Model, options: DataOptions) -> bool:
@@ -236,11 +256,16 @@ def _source(
         for record, group in zip(records, groups, strict=True):
             _add_targets(record, group, model)
         source.labelled = True
+    elif labels and is_unstated(options) and label_of(records[0].arrays, model) is not None:
+        raise InputError(
+            f"{records[0].where} has labels, but the first output of {model.label} is neither class scores nor a map. "
+            "Give --task classify to use them. With any other --task, such as raw, they are left out."
+        )
     return source
 
 
 def _class_indices(record: FeedRecord, samples: int, class_count: int | None, model: Model) -> list[int]:
-    stored = label_of(record.arrays, model)
+    stored = _class_labels(record, model)
     if stored is None:
         raise InputError(f"{record.where} has no `label`, though other samples do. Label all of them or none.")
     check_numeric(stored.dtype, "label", record.where)

@@ -7,11 +7,10 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
 from pipeline.core.options import DataOptions
 from pipeline.core.runtime.progress import log
-from pipeline.data.classes import Classes, comparable, model_classes
+from pipeline.data.classes import CLASS_LIST, Classes, comparable, model_classes
 from pipeline.data.image_source import ImageEntry, ImageSet
 from pipeline.data.listing import normalized
 
-CLASS_LIST = "classes.txt"
 LEVELS_ABOVE = 2  # parent folders searched for CLASS_LIST: enough to reach the root from root/images/val
 REMEDY = (
     "Pass --classes with the folder names of all classes in the model's order. "

@@ -15,6 +15,8 @@ from pipeline.core.options import DataOptions
 from pipeline.core.runtime.progress import log
 from pipeline.data.yolo_export import values_per_class_row
 
+CLASS_LIST = "classes.txt"
+
 
 @dataclass(frozen=True)
 class Classes:
@@ -103,6 +105,15 @@ def model_classes(model: Model, options: DataOptions, keypoint_values: int = 0, 
     return Classes(str(file), len(given), given)
 
 
+def given_class_names(model: Model, options: DataOptions) -> tuple[str, ...] | None:
+    """Returns the names of --classes. Their number is checked where it is known without labels."""
+    if options.classes is None:
+        return None
+    if is_classifier(model, options) or metadata_names(model):
+        return model_classes(model, options).names
+    return read_class_list(options.classes)
+
+
 def metadata_names(model: Model) -> tuple[str, ...] | None:
     """Returns the class names in the model's metadata, if it has any."""
     return names_in_order(model.metadata_value("names"))
@@ -139,8 +150,12 @@ def classifier_width(model: Model) -> int | None:
 
 def is_classifier(model: Model, options: DataOptions) -> bool:
     """Returns whether the model is a classifier, by --task or else by its output's shape."""
-    is_unstated = options.task is None and options.layout is None and options.decoder is None
-    return options.task == "classify" or (is_unstated and classifier_width(model) is not None)
+    return options.task == "classify" or (is_unstated(options) and classifier_width(model) is not None)
+
+
+def is_unstated(options: DataOptions) -> bool:
+    """Returns whether the user has left it to us to recognize the kind of model."""
+    return options.task is None and options.layout is None and options.decoder is None
 
 
 def _operators(model: Model) -> set[str]:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from pipeline.core.errors import InputError, one_line
@@ -14,6 +14,7 @@ from pipeline.core.samples import Instance
 from pipeline.data.classes import Classes, comparable, model_classes
 from pipeline.data.image_source import ImageEntry, ImageSet
 from pipeline.data.listing import exists, normalized, parse_path
+from pipeline.data.orphans import check_pairing
 
 Table = dict[str, Any]
 PROBED_IMAGES = 16  # images looked up in each candidate folder; a chosen bound that keeps the search fast
@@ -59,7 +60,7 @@ def _read(document: Table, path: Path, model: Model, options: DataOptions, label
     if not images:
         raise InputError(f"{path} lists no images. Export it again.")
     files = _image_files([_file_name(image) for image in images], path, options)
-    names = [_file_name(image).as_posix() for image in images]
+    names = [_sample_name(_file_name(image)) for image in images]
     if not labels:
         return ImageSet([ImageEntry(file, name) for file, name in zip(files, names, strict=True)])
     class_index, class_names = _categories(document, path, model, options)
@@ -76,6 +77,11 @@ def _read(document: Table, path: Path, model: Model, options: DataOptions, label
 def _file_name(image: Table) -> Path:
     only_url = "coco_url" in image and "file_name" not in image
     return parse_path(_from_url(image) if only_url else image["file_name"])
+
+
+def _sample_name(file: Path) -> str:
+    """Reports name samples, and hold no absolute path."""
+    return file.name if PureWindowsPath(file).root else file.as_posix()
 
 
 def _from_url(image: Table) -> str:
@@ -181,6 +187,9 @@ def _instances_by_image(document: Table, class_index: dict[str, int], path: Path
             raise InputError(f"{path}, {which}: {_describe(error)}. Correct or remove it.") from error
     if image_ids.isdisjoint(found):
         raise InputError(f"No annotation of {path} has the id of one of its images. Export it again.")
+    orphans = [f"id {key}" for key in found if key not in image_ids]
+    bare = [str(_file_name(image)) for image in document["images"] if _key(image["id"]) not in found]
+    check_pairing(path, orphans, bare, len(image_ids))
     return found
 
 

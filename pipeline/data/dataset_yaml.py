@@ -20,8 +20,9 @@ from pipeline.data.classes import is_classifier, model_classes, names_in_order, 
 from pipeline.data.image_source import ImageEntry, ImageSet
 from pipeline.data.limits import MAX_CLASSES, MAX_YAML_BYTES, MAX_YAML_DEPTH
 from pipeline.data.listing import IMAGE_SUFFIXES, exists, files_under, is_ignored, normalized, parse_path, with_suffix
+from pipeline.data.orphans import check_pairing
 from pipeline.data.targets import gives_a_map, with_targets
-from pipeline.data.yolo_labels import KeypointShape, YoloObjects, label_file, read_labels
+from pipeline.data.yolo_labels import KeypointShape, YoloObjects, label_files, orphan_label_files, read_labels
 
 SPLIT_KEYS = {"calib": ("train",), "val": ("val", "valid", "validation")}
 PATH_KEYS = ("path", "masks_dir", *SPLIT_KEYS["calib"], *SPLIT_KEYS["val"])
@@ -35,16 +36,16 @@ def images_of_yaml(path: Path, model: Model, options: DataOptions, split: str, l
     root = Path(os.path.commonpath([image.parent for image in images]))
     if not labels:
         return plain_images(root, images)
-    if is_classifier(model, options):
+    if is_classifier(model, options) and not options.targets:
         return images_by_class(root, images, model, options, required=split == "val")
     if gives_a_map(model, options):
         listed = document.get("masks_dir")
         folder = _locate(listed, _roots(document, path), f"`masks_dir` of {path}") if isinstance(listed, str) else None
         if paired := with_targets(plain_images(root, images), root, options, folder):
             return replace(paired, class_names=paired.class_names or _class_names(document, path))
-    files = [label_file(image) for image in images]
+    files = label_files(images)
     if any(files):
-        return _with_labels(plain_images(root, images), files, document, path, model, options)
+        return with_yolo_labels(plain_images(root, images), files, document, path, model, options)
     if split == "val":
         raise InputError(
             f"{path}: none of the {len(images)} images under {root} has a label file, such as labels/"
@@ -149,21 +150,24 @@ def _images_at(place: Path, roots: Sequence[Path]) -> list[Path]:
     return images
 
 
-def _with_labels(
+def with_yolo_labels(
     plain: ImageSet, files: list[Path | None], document: dict[str, Any], path: Path, model: Model, options: DataOptions
 ) -> ImageSet:
+    """Returns the images with their label files. `document` describes the data set at `path`, a file or a folder."""
     keypoints = _keypoint_shape(document, path, model)
     classes = model_classes(model, options, math.prod(keypoints or (0,)))
     names = _class_names(document, path) or classes.names or tuple(map(str, range(classes.count or 0)))
     if not names:
-        raise InputError(f"{path} does not name its classes. Add `names`.")
+        raise InputError(f"{path} does not name its classes. Give `names` in a data.yaml, or --classes FILE.")
     indices = classes.index_of(names, path)
     entries = [
         ImageEntry(entry.path, entry.name, objects=read_labels(file, indices, keypoints) if file else YoloObjects())
         for entry, file in zip(plain.entries, files, strict=True)
     ]
-    if missing := files.count(None):
-        log.info("%d of %d images of %s have no label file and count as background.", missing, len(files), path)
+    if bare := [entry.name for entry, file in zip(entries, files, strict=True) if file is None]:
+        orphans = orphan_label_files([entry.path for entry in entries])
+        check_pairing(path, [file.name for file in orphans], bare, len(entries))
+        log.info("%d of %d images of %s have no label file and count as background.", len(bare), len(files), path)
     return ImageSet(entries, classes.in_model_order(names, indices))
 
 
@@ -173,8 +177,9 @@ def _class_names(document: dict[str, Any], path: Path) -> tuple[str, ...] | None
         raise InputError(f"`nc` of {path} is not a number of classes. Correct or remove it.")
     if given is None:
         return tuple(map(str, range(count))) or None
-    in_file = isinstance(given, str) and exists(path.parent / parse_path(given))
-    names = read_class_list(path.parent / parse_path(given)) if in_file else names_in_order(given)
+    home = path if path.is_dir() else path.parent
+    in_file = isinstance(given, str) and exists(home / parse_path(given))
+    names = read_class_list(home / parse_path(given)) if in_file else names_in_order(given)
     if names is None:
         raise InputError(f"`names` of {path} must be a list, or a map whose keys count from 0 with no gap. Correct it.")
     if count not in (0, len(names)):

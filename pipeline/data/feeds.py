@@ -11,13 +11,18 @@ from pipeline.data.array_files import UNNAMED
 
 T = TypeVar("T")
 LABEL_KEYS = ("label", "labels")
+OTHER_LABEL_KEYS = ("target", "targets", "y", "class", "classes")  # labels too, where they hold class indices
 TARGET_KEYS = ("target", "targets", "mask", "masks", *LABEL_KEYS)
 
 
 def by_input(arrays: Mapping[str, T], model: Model, where: str) -> dict[str, T]:
     """Returns the array for each model input, in the model's order. Other arrays are ignored."""
     names = [spec.name for spec in model.inputs]
-    if len(names) == 1 and names[0] not in arrays and set(arrays) - set(TARGET_KEYS) == {UNNAMED}:
+    if (
+        len(names) == 1
+        and names[0] not in arrays
+        and set(map(str.lower, arrays)) - {*TARGET_KEYS, *OTHER_LABEL_KEYS} == {UNNAMED}
+    ):
         return {names[0]: arrays[UNNAMED]}
     if missing := [name for name in names if name not in arrays]:
         contents = "one unnamed array" if list(arrays) == [UNNAMED] else str(list(arrays))[:200]
@@ -29,9 +34,10 @@ def by_input(arrays: Mapping[str, T], model: Model, where: str) -> dict[str, T]:
 
 
 def label_of(arrays: Mapping[str, T], model: Model, keys: Sequence[str] = LABEL_KEYS) -> T | None:
-    """Returns the array under one of these keys, unless the model has an input of that name."""
+    """Returns the array under one of these keys, in any case, unless the model has an input of that name."""
     inputs = {spec.name for spec in model.inputs}
-    return next((arrays[key] for key in keys if key in arrays and key not in inputs), None)
+    others = {name.lower(): array for name, array in arrays.items() if name not in inputs}
+    return next((others[key] for key in keys if key in others), None)
 
 
 def fits(shape: tuple[int, ...], dims: tuple[int | str | None, ...] | None) -> bool:

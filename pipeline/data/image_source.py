@@ -45,6 +45,10 @@ class ImageSet:
     class_names: tuple[str, ...] | None = None
     class_ids: tuple[int, ...] | None = None
 
+    @property
+    def labelled(self) -> bool:
+        return any(each.class_index is not None or each.objects is not None or each.target for each in self.entries)
+
 
 class ImageItem(Item):
     """One image sample, decoded and preprocessed on demand."""
@@ -81,7 +85,7 @@ def image_source(images: ImageSet, where: Path, model: Model, options: DataOptio
     return ItemSource(
         [ImageItem(entry, preprocessing) for entry in entries],
         BatchAxis.of(model),
-        labelled=any(entry.class_index is not None or entry.objects is not None or entry.target for entry in entries),
+        labelled=images.labelled,
         class_names=images.class_names,
         class_ids=images.class_ids,
         skipped=skipped,

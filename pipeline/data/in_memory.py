@@ -25,6 +25,7 @@ from pipeline.data.image_source import image_source
 from pipeline.data.items import ItemSource
 from pipeline.data.limits import MAX_SAMPLES
 from pipeline.data.polygraphy_inputs import spooled_records
+from pipeline.data.targets import with_targets
 
 POSITIONAL = re.compile(r"arr_(\d+)")
 
@@ -57,12 +58,21 @@ class HeldData:
     def open(self, model: Model, options: DataOptions, labels: bool) -> ItemSource:
         """Returns the data as the same files would give it."""
         if self.images:
-            root = Path(os.path.commonpath([image.parent for image in self.images]))
-            return image_source(plain_images(root, self.images), self.name, model, options)
+            return source_of_images(self.images, self.name, model, options, labels)
         records = [_by_position(record, model) for record in self.records]
         if self.is_stack:
             return source_of_stack(replace(records[0], name=str(self.name)), model, options, labels)
         return source_of_feeds(records, model, options, labels)
+
+
+def source_of_images(
+    images: Sequence[Path], name: Path, model: Model, options: DataOptions, labels: bool
+) -> ItemSource:
+    """Returns a source of image files that were given one by one. Their only labels are those of --targets."""
+    root = Path(os.path.commonpath([image.parent for image in images]))
+    plain = plain_images(root, images)
+    paired = with_targets(plain, root, options) if labels and options.targets else None
+    return image_source(paired or plain, name, model, options)
 
 
 def _is_labelled_pair(data: tuple[Any, ...]) -> bool:

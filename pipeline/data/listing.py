@@ -34,7 +34,7 @@ def files_under(folder: Path) -> list[Path]:
         real = current.resolve()
         if real not in seen:
             seen.add(real)
-            for entry in _entries(current):
+            for entry in entries_of(current):
                 (pending if entry.is_dir() else found).append(current / entry.name)
         if len(found) > MAX_SAMPLES:
             raise InputError(f"{folder} holds over {MAX_SAMPLES:,} files. Give a folder with only the samples.")
@@ -64,7 +64,8 @@ def exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
-def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+def entries_of(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """Returns what lies directly in a folder and may be data, in reverse order of name."""
     try:
         with os.scandir(folder) as found:
             entries = {entry.name: entry for entry in found}

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -151,6 +152,38 @@ def preprocessing_for(model: Model, recipe: Recipe | PreprocessOptions) -> Prepr
         crop_fraction=preset.crop_fraction,
         side_inputs=side_inputs(model, spec, shape, (width, height)) if len(model.inputs) > 1 else (),
     )
+
+
+def changed_options(settled: Preprocessing, options: PreprocessOptions) -> list[str]:
+    """Returns the names of the options that ask for another preprocessing than this one."""
+    order = settled.channel_order
+    agrees = {
+        "preprocess": options.preprocess in (None, settled.preset),
+        "size": options.size is None or _parse_size(options.size) == (settled.height, settled.width),
+        "resize": options.resize in (None, settled.resize),
+        "mean": options.mean is None or _per_channel("--mean", options.mean, (), order) == settled.mean,
+        "std": options.std is None or _per_channel("--std", options.std, (), order) == settled.std,
+        "channel_order": options.channel_order in (None, order) or order == "gray",
+    }
+    return [name for name, is_same in agrees.items() if not is_same]
+
+
+def refuse_unprepared(feed: Arrays, where: Path, options: PreprocessOptions) -> None:
+    """Raises if arrays lie outside the range of --preprocess, as they do where the user counts on it to scale them."""
+    if options.preprocess is None or options.mean or options.std:
+        return
+    preset = PRESETS[options.preprocess]
+    black = min((0 - mean) / std for mean, std in zip(preset.mean, preset.std, strict=True))
+    white = max((255 / preset.divisor - mean) / std for mean, std in zip(preset.mean, preset.std, strict=True))
+    slack = (white - black) / 10  # chosen: cubic resizing overshoots a little
+    for name, array in feed.items():
+        is_image = array.ndim == 4 and array.dtype.kind == "f" and array.size
+        if is_image and not black - slack <= array.min() <= array.max() <= white + slack:
+            raise InputError(
+                f"{where}: {name!r} spans {array.min():.3g} to {array.max():.3g}, and --preprocess "
+                f"{options.preprocess} gives {black:.3g} to {white:.3g}. Arrays go in as they are: prepare them "
+                "yourself, or give the images."
+            )
 
 
 def _image_input(model: Model) -> TensorSpec:

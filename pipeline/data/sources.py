@@ -1,6 +1,5 @@
 """Opening any form of data as a Source, and splitting off a holdout set."""
 
-import re
 from collections import Counter
 from pathlib import Path
 from typing import Literal
@@ -14,14 +13,17 @@ from pipeline.core.samples import Source
 from pipeline.data.array_files import arrays_in
 from pipeline.data.array_source import FeedRecord, source_of_feeds, source_of_stack
 from pipeline.data.class_folders import images_by_class, plain_images
-from pipeline.data.classes import is_classifier
+from pipeline.data.classes import given_class_names, is_classifier
 from pipeline.data.coco import images_of_coco, is_coco
-from pipeline.data.image_source import image_source
+from pipeline.data.forms import SCRIPT
+from pipeline.data.image_source import ImageSet, image_source
+from pipeline.data.in_memory import source_of_images
 from pipeline.data.items import ItemSource
 from pipeline.data.json_files import is_json_list, read_json
 from pipeline.data.listing import ARRAY_SUFFIXES, IMAGE_SUFFIXES, exists, files_under, with_suffix
 from pipeline.data.own_files import is_own_json
 from pipeline.data.polygraphy_inputs import DEFAULT_FUNCTION, json_records, script_records
+from pipeline.data.preprocess import refuse_unprepared
 from pipeline.data.targets import gives_a_map, image_folder_in, with_targets
 from pipeline.data.text_source import text_source
 from pipeline.data.text_tables import TEXT_SUFFIXES
@@ -45,10 +47,19 @@ def open_source(
     With `labels=False` no label is read. Validation data that should have labels and has none is an error.
     """
     options = recipe.view(DataOptions) if isinstance(recipe, Recipe) else recipe
-    path = given_path(path, f"--{split}")
+    source = _open(given_path(path, f"--{split}"), model, options, split, labels)
+    if options.preprocess and source.preprocessing is None:
+        refuse_unprepared(source.batch(0).feed, path, options)
+    source.class_names = source.class_names or given_class_names(model, options)
+    return source
+
+
+def _open(path: Path, model: Model, options: DataOptions, split: Split, labels: bool) -> ItemSource:
+    if labels and options.targets and not gives_a_map(model, options):
+        raise InputError(f"--targets holds masks or target images, which --task {options.task} cannot use. Drop one.")
     if held := options.held_data.get(str(path)):
         return held.open(model, options, labels)
-    if script := re.fullmatch(r"(.+\.py)(?::(\w+))?", str(path), re.IGNORECASE):
+    if script := SCRIPT.fullmatch(str(path)):
         path = Path(script[1])
     if not exists(path):
         raise InputError(f"{path} does not exist. Give --{split} {FORMS}.")
@@ -105,7 +116,7 @@ def _open_file(path: Path, model: Model, options: DataOptions, split: Split, lab
             return image_source(images_of_coco(document, path, model, options, labels), path, model, options)
         return source_of_feeds(json_records([path], path), model, options, labels)
     if suffix in IMAGE_SUFFIXES:
-        return image_source(plain_images(path.parent, [path]), path, model, options)
+        return source_of_images([path], path, model, options, labels)
     if suffix in (".pkl", ".pickle", ".pt", ".pth"):
         raise InputError(f"{path} is a pickle, which is never loaded. Save the arrays with np.savez.")
     remedy = "Save the sheet as CSV" if suffix in (".xlsx", ".xls", ".ods") else f"Give --{split} {FORMS}"
@@ -125,14 +136,27 @@ def _open_folder(folder: Path, model: Model, options: DataOptions, split: Split,
         return source_of_feeds(records, model, options, labels)
     if images:
         _refuse_whole_data_set(folder, files)
-        by_class = labels and is_classifier(model, options)
-        found = images_by_class(folder, images, model, options, split == "val") if by_class else None
-        if labels and not by_class and gives_a_map(model, options):
-            found = with_targets(plain_images(folder, images), folder, options)
+        found = _labelled_images(folder, images, files, model, options, split) if labels else None
         return image_source(found or plain_images(folder, images), folder, model, options)
     if saved := [path for path in with_suffix(files, frozenset({".json"})) if not is_own_json(path)]:
         return source_of_feeds(json_records(saved, folder), model, options, labels)
     raise InputError(f"{folder} holds no images, .npz or .npy files. Give --{split} {FORMS}.")
+
+
+def _labelled_images(
+    folder: Path, images: list[Path], files: list[Path], model: Model, options: DataOptions, split: Split
+) -> ImageSet | None:
+    from pipeline.data.folder_labels import warn_of_unread_labels, with_labels_inside  # it imports yaml
+
+    found = None
+    if is_classifier(model, options) and not options.targets:
+        found = images_by_class(folder, images, model, options, split == "val")
+    elif gives_a_map(model, options):
+        found = with_targets(plain_images(folder, images), folder, options)
+    found = found or with_labels_inside(folder, images, files, model, options)
+    if not (found and found.labelled) and options.task not in ("raw", "embed"):
+        warn_of_unread_labels(folder, images, files)
+    return found
 
 
 def _refuse_whole_data_set(folder: Path, files: list[Path]) -> None:

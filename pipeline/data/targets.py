@@ -21,14 +21,19 @@ NAME_ENDING = re.compile(r"([_.-](mask|label|seg|gt|target|clean|noisy|hr|lr)|_?
 
 
 def with_targets(images: ImageSet, root: Path, options: DataOptions, listed: Path | None = None) -> ImageSet | None:
-    """Returns the images with their targets, from `listed`, --targets or a usual folder. None if there is none."""
-    given = listed or options.targets
+    """Returns the images with their targets, from --targets, `listed` or a usual folder. None if there is none."""
+    given = options.targets or listed
     if given and not given.is_dir():
         raise InputError(f"{given} is no folder of masks or target images. Correct --targets.")
     for folder in [given / root.name, given] if given else _usual_folders(normalized(root)):
         files = with_suffix(files_under(folder), IMAGE_SUFFIXES) if folder.is_dir() else []
         found = _paired(images.entries, files, folder)
         if not any(found):
+            if len(files) == len(found) and not given:
+                raise InputError(
+                    f"{folder} has as many files as {root} has images, but none of their names: it has "
+                    f"{files[0].name} for {images.entries[0].path.name}. Give each its image's name."
+                )
             continue
         if None in found:
             missing = images.entries[found.index(None)]

@@ -12,10 +12,12 @@ from pipeline.core.errors import InputError
 from pipeline.core.files import hash_values
 from pipeline.core.graph.model import Model
 from pipeline.core.options import DataOptions
+from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.data.classes import Classes, comparable, is_classifier, model_classes
 from pipeline.data.items import BatchAxis, Item, ItemSource
 from pipeline.data.limits import MAX_CLASSES
+from pipeline.data.text_columns import refuse_unread_text, unread_columns
 from pipeline.data.text_tables import TextRow, read_text_rows
 from pipeline.data.tokenizing import Tokenizing, tokenizing_for
 
@@ -71,12 +73,21 @@ def text_source(path: Path, model: Model, options: DataOptions, labels: bool) ->
         raise InputError("--text-column is given more than twice. A sample is one text, or a pair.")
     tokenizing = tokenizing_for(model, options.tokenizer, options.max_tokens)
     rows = read_text_rows(path, options)
+    if not options.text_column:
+        refuse_unread_text(rows, path)
     indices: Sequence[int | None] = [None] * len(rows)
     names = None
     is_wanted = labels and (is_classifier(model, options) or options.label_column is not None)
-    if is_labelled := is_wanted and any(row.label not in (None, *NO_LABEL) for row in rows):
+    has_labels = any(row.label not in (None, *NO_LABEL) for row in rows)
+    if is_labelled := is_wanted and has_labels:
         classes = model_classes(model, options) if is_classifier(model, options) else _own_classes(rows, path)
         indices, names = [_class_index(row, classes, path) for row in rows], classes.names
+    elif labels and options.label_column:
+        raise InputError(f"The column {options.label_column!r} of {path} holds no labels. Check --label-column.")
+    elif is_wanted and rows[0].label is None:
+        _refuse_unread_labels(rows, model_classes(model, options), path)
+    elif labels and has_labels and not options.task:
+        log.warning("The labels of %s are left out, as %s is no classifier.", path, model.label)
     items = [
         TextItem(f"{path.name}, line {row.line}", row.texts, tokenizing, at)
         for row, at in zip(rows, indices, strict=True)
@@ -107,6 +118,17 @@ def _refuse_unknown_text(source: TextSource, path: Path, tokenizer: Path) -> Non
         )
 
 
+def _refuse_unread_labels(rows: list[TextRow], classes: Classes, path: Path) -> None:
+    """Raises if a column of another name holds the model's classes, and most of them."""
+    for name, cells in unread_columns(rows).items():
+        found = {_index_of(cell, classes) for cell in set(cells)}
+        if None not in found and (classes.count or MAX_CLASSES) / 2 < len(found) < len(cells):
+            raise InputError(
+                f"The column {name!r} of {path} looks like labels, and would not be read. "
+                f"Give --label-column {name!r}, or remove that column if it is none."
+            )
+
+
 def _own_classes(rows: list[TextRow], path: Path) -> Classes:
     names = tuple(sorted({comparable(row.label or "") for row in rows} - {""}))
     return Classes(str(path), len(names), names)
@@ -116,14 +138,19 @@ def _class_index(row: TextRow, classes: Classes, path: Path) -> int:
     label, where = row.label or "", f"{path}, line {row.line}"
     if label in NO_LABEL:
         raise InputError(f"{where} has no label, though other rows do. Label all of them or none.")
-    names = [comparable(name) for name in classes.names or ()]
-    if comparable(label) in names:
-        return names.index(comparable(label))
-    number = re.fullmatch(r"\+?(\d{1,9})([.,]0{1,2})?", label, re.ASCII)
-    index = int(number[1]) if number else {"false": 0, "true": 1}.get(label.lower())
-    if index is None or index >= (classes.count or MAX_CLASSES):
+    index = _index_of(label, classes)
+    if index is None:
         raise InputError(
             f"{where} has the label {label[:40]!r}, which is no class of {classes.origin}. Give indices that count "
             "from 0, or --classes with the labels in the model's order."
         )
     return index
+
+
+def _index_of(label: str, classes: Classes) -> int | None:
+    names = [comparable(name) for name in classes.names or ()]
+    if comparable(label) in names:
+        return names.index(comparable(label))
+    number = re.fullmatch(r"\+?(\d{1,9})([.,]0{1,2})?", label, re.ASCII)
+    index = int(number[1]) if number else {"false": 0, "true": 1}.get(label.lower())
+    return index if index is not None and index < (classes.count or MAX_CLASSES) else None

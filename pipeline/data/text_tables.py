@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import InputError, one_line
-from pipeline.core.files import read_text
+from pipeline.core.files import NOT_TEXT, read_text
 from pipeline.core.options import DataOptions
 from pipeline.core.wording import listed
 from pipeline.data.classes import comparable
@@ -18,7 +18,7 @@ from pipeline.data.limits import MAX_JSON_BYTES, MAX_SAMPLES
 TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".jsonl", ".ndjson", ".txt"})
 TEXT_COLUMNS = (
     *(("sentence1", "sentence2"), ("text1", "text2"), ("premise", "hypothesis"), ("question1", "question2")),
-    *(("question", "sentence"), ("query", "passage")),
+    *(("question", "sentence"), ("query", "passage"), ("text_a", "text_b"), ("text", "text_pair")),
     *((name,) for name in ("text", "sentence", "review", "content", "query", "question", "body")),
 )
 LABEL_COLUMNS = ("label", "labels", "class", "target", "category", "sentiment")
@@ -32,6 +32,7 @@ class TextRow(NamedTuple):
     line: int
     texts: tuple[str, ...]
     label: str | None
+    others: tuple[tuple[str, str], ...] = ()  # the name and the cell of each column that is not read
 
 
 class ColumnChoice(NamedTuple):
@@ -39,6 +40,7 @@ class ColumnChoice(NamedTuple):
 
     texts: tuple[int, ...]
     label: int | None
+    header: Sequence[str] = ()
 
 
 def read_text_rows(path: Path, options: DataOptions) -> list[TextRow]:
@@ -49,7 +51,7 @@ def read_text_rows(path: Path, options: DataOptions) -> list[TextRow]:
     if suffix in (".jsonl", ".ndjson"):
         rows = _json_lines(content, path, options)
     elif suffix == ".txt" and not (options.text_column or options.label_column or _has_a_header(content, options)):
-        rows = [TextRow(at, (line.strip(),), None) for at, line in enumerate(content.split("\n"), 1) if line.strip()]
+        rows = _plain_lines(content, path)
     else:
         rows = _table(content, path, options)
     if not 0 < len(rows) <= MAX_SAMPLES:
@@ -57,10 +59,18 @@ def read_text_rows(path: Path, options: DataOptions) -> list[TextRow]:
     return rows
 
 
+def _plain_lines(content: str, path: Path) -> list[TextRow]:
+    rows = [TextRow(at, (line.strip(),), None) for at, line in enumerate(content.split("\n"), 1) if line.strip()]
+    if len(rows) > 1 and all("\t" in row.texts[0] for row in rows):
+        raise _no_columns(path, rows[0].texts[0].split("\t"))
+    return rows
+
+
 def _has_a_header(content: str, options: DataOptions) -> bool:
-    """Returns whether a .txt file is a spreadsheet's tab-separated text."""
-    cells = content.partition("\n")[0].replace('"', "").split("\t")
-    return len(cells) > 1 and _columns(cells, options) is not None
+    """Returns whether a .txt file is a table. A sentence may hold commas, so those need two known columns."""
+    first = content.partition("\n")[0].replace('"', "")
+    found = _columns(re.split(f"[{DELIMITERS}]", first), options)
+    return found is not None and ("\t" in first or found.label is not None or len(found.texts) > 1)
 
 
 def _columns(header: Sequence[str], options: DataOptions) -> ColumnChoice | None:
@@ -76,7 +86,7 @@ def _columns(header: Sequence[str], options: DataOptions) -> ColumnChoice | None
             at for at in map(place, [options.label_column] if options.label_column else LABEL_COLUMNS) if at is not None
         ]
         if len(texts) == len(wanted) and (labels or not options.label_column):
-            return ColumnChoice(tuple(texts), labels[0] if labels else None)
+            return ColumnChoice(tuple(texts), labels[0] if labels else None, header)
     return None
 
 
@@ -100,7 +110,12 @@ def _json_lines(content: str, path: Path, options: DataOptions) -> list[TextRow]
         columns = _columns(list(record), options)
         if columns is None:
             raise _no_columns(Path(f"{path}, line {number}"), list(record))
-        rows.append(_row(number, ["" if value is None else str(value) for value in record.values()], columns, path))
+        values = list(record.values())
+        if any(isinstance(values[at], list | dict) for at in columns.texts):
+            raise InputError(f"{path}, line {number} has a list or an object for its text. Give each text as a string.")
+        if NOT_TEXT.search("".join(str(values[at]) for at in columns.texts)):
+            raise InputError(f"{path}, line {number} escapes half of a character, or a NUL. Correct or remove it.")
+        rows.append(_row(number, ["" if value is None else str(value) for value in values], columns, path))
     return rows
 
 
@@ -113,7 +128,7 @@ def _table(content: str, path: Path, options: DataOptions) -> list[TextRow]:
         delimiter = (
             "\t" if "\t" in first else max(DELIMITERS, key=lambda each: len(next(csv.reader([first], delimiter=each))))
         )
-        return [_row(line, cells, columns, path) for line, cells in _records(content, delimiter, path)]
+        return _by_number(_records(content, delimiter, path), columns, path)
     top = content.split("\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS]
     for skipped, line in enumerate(top):
         # The widest split first: a header of one column fits every delimiter.
@@ -123,6 +138,19 @@ def _table(content: str, path: Path, options: DataOptions) -> list[TextRow]:
             body = "\n" * (skipped + 1) + "".join(content.split("\n", skipped + 1)[skipped + 1 :])
             return _under_header(splits[delimiter], _records(body, delimiter, path), found, path)
     raise _no_columns(path, re.split(f"[{DELIMITERS}]", next(filter(str.strip, top), "")))
+
+
+def _by_number(records: list[tuple[int, list[str]]], columns: ColumnChoice, path: Path) -> list[TextRow]:
+    width = min((len(cells) for _, cells in records), default=0)
+    last = max(*columns.texts, columns.label or 0)
+    for line, cells in records:
+        if len(cells) <= last:
+            raise InputError(f"{path}, line {line} has no column {last + 1}. Correct it, or the columns' numbers.")
+    for line, cells in records:
+        if any(cell.strip() for cell in cells[width:]):
+            raise InputError(f"{path}, line {line} has more cells than others. Quote text that holds the separator.")
+    columns = columns._replace(header=[str(at + 1) for at in range(width)])
+    return [_row(line, cells, columns, path) for line, cells in records]
 
 
 def _under_header(
@@ -171,4 +199,7 @@ def _row(line: int, cells: Sequence[str], columns: ColumnChoice, path: Path) -> 
 
     if not any(map(cell, columns.texts)):
         raise InputError(f"{path}, line {line} has no text. Remove the row, or check --text-column.")
-    return TextRow(line, tuple(map(cell, columns.texts)), None if columns.label is None else cell(columns.label))
+    read = (*columns.texts, columns.label)
+    others = tuple((name, cell(at)) for at, name in enumerate(columns.header) if at not in read)
+    label = None if columns.label is None else cell(columns.label)
+    return TextRow(line, tuple(map(cell, columns.texts)), label, others)

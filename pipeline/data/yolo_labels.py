@@ -1,6 +1,7 @@
 """YOLO label files: for each object a box, four corners, a polygon, or a box with keypoints, all in 0..1."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,8 @@ import numpy as np
 from pipeline.core.errors import InputError
 from pipeline.core.files import read_text
 from pipeline.core.samples import Instance
-from pipeline.data.listing import exists
+from pipeline.data.classes import CLASS_LIST
+from pipeline.data.listing import entries_of, exists, with_suffix
 
 EDGE_TOLERANCE = 0.1  # a chosen tolerance: labelling tools let an object reach a little past the edge
 CORNER_TOLERANCE = 1.0  # chosen: a tile of an aerial image keeps the whole of an oriented box that it cuts
@@ -54,13 +56,55 @@ class YoloObjects:
         return [list(vars(row.instance((1, 1))).values()) for row in self.rows]
 
 
-def label_file(image: Path) -> Path | None:
-    """Returns an image's label file, if any: under `labels` in place of the last `images`, or beside the image."""
-    folders, parts = [image.parent], image.parent.parts
+def label_files(images: Sequence[Path]) -> list[Path | None]:
+    """Returns each image's label file, if any: under `labels` in place of the last `images`, or beside the image.
+
+    Where a.jpg has no a.txt, a.jpg.txt will do, and so will a name that differs as Windows and macOS allow.
+    """
+    texts = {parent: _texts_for(parent) for parent in {image.parent for image in images}}
+    taken = {(image.parent, image.stem) for image in images}
+    spare: dict[tuple[Path, str], Path] = {}
+    for parent, by_stem in texts.items():
+        for stem, path in by_stem.items():
+            if (parent, stem) not in taken:
+                spare.setdefault((parent, _loosely(stem)), path)
+    found = []
+    for image in images:
+        alike = spare.get((image.parent, _loosely(image.stem))) or spare.get((image.parent, _loosely(image.name)))
+        found.append(texts[image.parent].get(image.stem, alike))
+    return found
+
+
+def orphan_label_files(images: Sequence[Path]) -> list[Path]:
+    """Returns the label files that are named after no file in the folders of these images."""
+    orphans = []
+    for parent in sorted({image.parent for image in images}):
+        others = [path for path in _files_in(parent) if path.suffix.lower() != ".txt"]
+        names = {_loosely(name) for path in others for name in (path.stem, path.name)}
+        for stem, path in _texts_for(parent).items():
+            if _loosely(stem) not in names and path.name != CLASS_LIST:
+                orphans.append(path)
+    return orphans
+
+
+def _texts_for(parent: Path) -> dict[str, Path]:
+    """Returns the .txt files that could be the labels of a folder's images, by their stems."""
+    folders, parts = [parent], parent.parts
     if places := [at for at, part in enumerate(parts) if part.lower() == "images"]:
         folders[:0] = [Path(*parts[: places[-1]], name, *parts[places[-1] + 1 :]) for name in ("labels", "Labels")]
-    candidates = (folder / f"{image.stem}{suffix}" for folder in folders for suffix in (".txt", ".TXT"))
-    return next((path for path in candidates if exists(path) or path.is_symlink()), None)
+    texts: dict[str, Path] = {}
+    for folder in folders:
+        for path in with_suffix(_files_in(folder), frozenset({".txt"})):
+            texts.setdefault(path.stem, path)
+    return texts
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [folder / entry.name for entry in entries_of(folder)] if exists(folder) and folder.is_dir() else []
+
+
+def _loosely(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def read_labels(path: Path, class_indices: Sequence[int], keypoint_shape: KeypointShape | None) -> YoloObjects:

@@ -14,8 +14,10 @@ from onnx import ModelProto, TensorProto
 from pipeline.core.errors import InputError
 from pipeline.core.files import given_path, write_atomic
 from pipeline.core.graph.model_file import EXTERNAL_DATA_BYTES, from_proto, save_model
+from pipeline.core.options import DataOptions
 from pipeline.core.recipe import Recipe
 from pipeline.core.recipe_file import make_recipe, output_folder
+from pipeline.data.forms import refuse_unread_options
 
 DATA_OPTIONS = ("calib", "val")
 
@@ -26,18 +28,28 @@ def recipe_with_data(out: Any, options: Mapping[str, Any]) -> tuple[Path, Recipe
     names = {name: Path(f"<{name} in memory>") for name in held}
     recipe = make_recipe(out=out, **{**options, **names})
     folder = output_folder(recipe)
-    if not held:
-        return folder, recipe
+    if held:
+        recipe = replace(recipe, held_data=_read(held, names, recipe.max_samples))
+    check_data_options(recipe)
+    return folder, recipe
+
+
+def check_data_options(recipe: Recipe) -> None:
+    """Refuses an option that neither --calib nor --val would read."""
+    refuse_unread_options(filter(None, (recipe.calib, recipe.val)), recipe.view(DataOptions))
+
+
+def _read(held: Mapping[str, Any], names: Mapping[str, Path], max_samples: int | None) -> dict[str, Any]:
     from pipeline.data.in_memory import HeldData
 
     if len(held) == 2 and held["calib"] is held["val"]:
         read = dict.fromkeys(held, HeldData.of(held["val"], names["val"], None))
     else:
         read = {
-            name: HeldData.of(data, names[name], recipe.max_samples if name == "calib" else None)
+            name: HeldData.of(data, names[name], max_samples if name == "calib" else None)
             for name, data in held.items()
         }
-    return folder, replace(recipe, held_data={str(names[name]): data for name, data in read.items()})
+    return {str(names[name]): data for name, data in read.items()}
 
 
 @contextmanager

@@ -29,5 +29,5 @@ def test_utf_8_is_never_misread(tmp_path, text):
 def test_any_other_encoding_is_refused_with_its_line(tmp_path, monkeypatch, word, encoding, line, newline):
     monkeypatch.setattr(files, "CHUNK_CHARACTERS", 7)
     (tmp_path / "a.csv").write_bytes(newline.join(["text", "one", "two", word, "three"]).encode(encoding))
-    with pytest.raises(InputError, match=rf"a\.csv, line {line} is not UTF-8.*CSV UTF-8"):
+    with pytest.raises(InputError, match=rf"a\.csv, line {line} .*is not UTF-8.*CSV UTF-8"):
         read_text(tmp_path / "a.csv")

@@ -176,6 +176,8 @@ def test_nan_inside_the_float_model_is_bad_input(tmp_path):
 def test_preprocess_is_part_of_the_cache_key_for_array_data(tmp_path, monkeypatch):
     """With arrays it changes no input, but it says that the model is a detector."""
     job, runs = Job(small_cnn(), tmp_path, count=4), []
+    for path in job.calib.iterdir():
+        np.savez(path, **{name: array.clip(0, 1) for name, array in np.load(path).items()})
     plan = quantize_stage.Planner.plan
     monkeypatch.setattr(
         quantize_stage.Planner, "plan", lambda self, *goal: runs.append(self.options.hints) or plan(self, *goal)

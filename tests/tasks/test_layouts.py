@@ -28,7 +28,8 @@ def data(tmp_path_factory):
 
 def judged(tmp_path, write, val, gain=1.001, **options):
     pair = (export(tmp_path / f"{at}.onnx", write, size=WIDE, gain=each) for at, each in enumerate((1, gain)))
-    return verify_model(*pair, val=val, out=tmp_path / "out", preprocess="unit", **options)
+    preprocess = None if val.name == "feeds" else "unit"
+    return verify_model(*pair, val=val, out=tmp_path / "out", preprocess=preprocess, **options)
 
 
 @pytest.mark.parametrize("name", EXPORTS)

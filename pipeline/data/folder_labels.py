@@ -1,0 +1,76 @@
+"""A detector's labels that lie in the folder of images itself, and label files that cannot be read."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.core.errors import InputError
+from pipeline.core.files import text_chunks
+from pipeline.core.graph.model import Model
+from pipeline.core.options import DataOptions
+from pipeline.core.runtime.progress import log
+from pipeline.core.wording import counted
+from pipeline.data.class_folders import plain_images
+from pipeline.data.classes import CLASS_LIST, is_classifier
+from pipeline.data.coco import images_of_coco, is_coco
+from pipeline.data.dataset_yaml import with_yolo_labels
+from pipeline.data.image_source import ImageSet
+from pipeline.data.json_files import is_json_list, read_json
+from pipeline.data.listing import with_suffix
+from pipeline.data.targets import gives_a_map
+from pipeline.data.yolo_export import is_yolo
+from pipeline.data.yolo_labels import label_files
+
+DETECTOR_TASKS = ("detect", "segment", "pose", "obb")
+ROW_OF_NUMBERS = re.compile(r"^[ \t]*\d[\d.]*([ \t,;]+[-+.\deE]+){4}", re.MULTILINE)  # and no caption
+
+
+def with_labels_inside(
+    folder: Path, images: Sequence[Path], files: list[Path], model: Model, options: DataOptions
+) -> ImageSet | None:
+    """Returns the images with the YOLO or COCO labels among `files`, or None if there are none for this model."""
+    if not _may_be_a_detector(model, options):
+        return None
+    texts, inside = label_files(images), set(files)
+    if any(path in inside and _holds_objects(path) for path in texts if path):
+        homes = (folder, *(path.parent for path in texts if path))
+        class_list = next((home / CLASS_LIST for home in homes if home / CLASS_LIST in inside), None)
+        described = {"names": class_list.relative_to(folder).as_posix()} if class_list else {}
+        return with_yolo_labels(plain_images(folder, images), texts, described, folder, model, options)
+    stems = {image.stem for image in images}
+    documents = {}
+    for path in with_suffix(files, frozenset({".json"})):
+        with suppress(InputError):  # `warn_of_unread_labels` names it
+            if path.stem not in stems and not is_json_list(path) and is_coco(document := read_json(path)):
+                documents[path] = document
+        if len(documents) > 1:
+            first, second = documents
+            raise InputError(f"{folder} holds the labels {first} and {second}. Give one of them in its place.")
+    for path, document in documents.items():
+        return images_of_coco(document, path, model, options, labels=True)
+    return None
+
+
+def warn_of_unread_labels(folder: Path, images: Sequence[Path], files: list[Path]) -> None:
+    """Warns if images that are judged without labels seem to have some."""
+    stems = {image.stem for image in images}
+    unread = with_suffix(files, frozenset({".csv", ".tsv", ".json", ".jsonl"}))
+    unread += [path for path in with_suffix(files, frozenset({".xml", ".txt"})) if path.stem in stems]
+    unread = unread or [path for path in label_files(images) if path]
+    if unread:
+        log.warning(
+            "The images of %s are judged without labels: %s such as %s went unread. Labels are read from a "
+            "data.yaml, a COCO JSON or a folder per class.",
+            *(folder, counted(len(unread), "file"), unread[0]),
+        )
+
+
+def _may_be_a_detector(model: Model, options: DataOptions) -> bool:
+    if options.task:
+        return options.task in DETECTOR_TASKS
+    return not is_classifier(model, options) and (not gives_a_map(model, options) or is_yolo(model))
+
+
+def _holds_objects(path: Path) -> bool:
+    return any(ROW_OF_NUMBERS.search(chunk) for chunk in text_chunks(path))

@@ -1,0 +1,70 @@
+"""The form that a path's data has, without opening it, and the options that only some forms read."""
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Literal
+
+from pipeline.core.errors import InputError
+from pipeline.core.options import DataOptions
+from pipeline.data.json_files import is_json_list
+from pipeline.data.listing import ARRAY_SUFFIXES, IMAGE_SUFFIXES, exists, files_under
+from pipeline.data.text_tables import TEXT_SUFFIXES
+
+Form = Literal["images", "COCO", "arrays", "text"]
+SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?", re.IGNORECASE)
+PREPROCESSING_OPTIONS = ("preprocess", "size", "resize", "mean", "std", "channel_order")
+DETECTOR_PRESETS = ("yolo", "yolox")  # with arrays too, these say what kind of model it is
+TEXT_OPTIONS = ("tokenizer", "text_column", "label_column", "max_tokens")
+# Options, the forms that read them, and what to do if the data has none of those forms.
+READERS: tuple[tuple[Collection[str], set[Form], str], ...] = (
+    (
+        PREPROCESSING_OPTIONS,
+        {"images", "COCO"},
+        "prepares image files, and arrays and text go in as they are. Give the images, or prepare the arrays "
+        "yourself and drop it; --task says what kind of model it is",
+    ),
+    (("images",), {"COCO"}, "is the image folder of a COCO JSON. Give that file, or drop it"),
+    (("targets",), {"images"}, "goes with a folder of images or a data.yaml. Give one, or drop it"),
+    (TEXT_OPTIONS, {"text"}, "is for a table of text. Give a .csv, .tsv, .jsonl or .txt file, or drop it"),
+)
+
+
+def refuse_unread_options(paths: Iterable[Path], options: DataOptions) -> None:
+    """Raises if an option applies to none of the data sets, such as --preprocess where all are arrays."""
+    paths = list(dict.fromkeys(paths))
+    for names, readers, explanation in READERS:
+        given = [name for name in names if getattr(options, name)]
+        if "preprocess" in given and options.preprocess in DETECTOR_PRESETS:
+            given.remove("preprocess")
+        if given and paths and not any(readers & _possible_forms(path, options) for path in paths):
+            data = " or ".join(map(str, paths))
+            raise InputError(f"--{given[0].replace('_', '-')} does not apply to {data}: it {explanation}.")
+
+
+def exists_here(path: Path) -> bool:
+    """Returns whether the data's file or folder exists. A loader's path may end in the name of its function."""
+    script = SCRIPT.fullmatch(str(path))
+    return exists(Path(script[1]) if script else path)
+
+
+def _possible_forms(path: Path, options: DataOptions) -> set[Form]:
+    suffix = path.suffix.lower()
+    if held := options.held_data.get(str(path)):
+        return {"images" if held.images else "arrays"}
+    if SCRIPT.fullmatch(str(path)):
+        return {"arrays"}
+    if exists(path) and path.is_dir():
+        suffixes = {file.suffix.lower() for file in files_under(path)}
+        if suffixes.isdisjoint(IMAGE_SUFFIXES):
+            return {"arrays"}
+        return {"images", "COCO"} if ".json" in suffixes else {"images"}
+    if suffix in ARRAY_SUFFIXES:
+        return {"arrays"}
+    if suffix in TEXT_SUFFIXES:
+        return {"text"}
+    if suffix in (".yaml", ".yml", *IMAGE_SUFFIXES):
+        return {"images"}
+    if suffix == ".json" and exists(path):
+        return {"arrays" if is_json_list(path) else "COCO"}
+    return {"images", "COCO", "arrays", "text"}  # a shared recipe may name data that this machine doesn't have
