@@ -27,12 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser.parse_args(arguments))
     release, sources = options.pop("release"), options.pop("sources")
     is_gated = (release / "manifest.json").is_file()
+    if not (release / "deploy.json").is_file():
+        options.update(task="detect", preprocess="yolo")
     try:
-        print(
-            trt_pipeline.predict(
-                release, sources, check=is_gated, task="detect", preprocess="yolo", **options
-            ).summary()
-        )
+        print(trt_pipeline.predict(release, sources, check=is_gated, **options).summary())
     except trt_pipeline.PipelineError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status

@@ -1,6 +1,6 @@
 """A threshold for every float tensor of the user's own model, for the export formats that need them all."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.calibrators.observe import float_tensors, observe
@@ -14,6 +14,7 @@ from pipeline.core.plan_file import load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.stats import StatsFile, load_stats_file
 from pipeline.core.target import Scheme
+from pipeline.data.forms import exists_here
 from pipeline.data.sources import open_calibration
 from pipeline.qdq.grid import Grid
 from pipeline.qdq.read.trained import strip_qdq
@@ -27,6 +28,7 @@ class ExportOptions(Options):
     data: DataOptions
     rule: ThresholdRule
     compute: Compute
+    given_options: frozenset[str]
 
 
 def every_threshold(folder: Path, options: ExportOptions) -> dict[str, float]:
@@ -35,16 +37,19 @@ def every_threshold(folder: Path, options: ExportOptions) -> dict[str, float]:
     model = strip_qdq(source)[0]
     wanted = float_tensors(model)
     stored = load_stats_file(folder / STATS) if (folder / STATS).is_file() else StatsFile([])
-    stats = {} if options.calib else stored.merged().tensors  # two data sets are never mixed
+    origin = make_recipe(**stored.origin).view(ExportOptions)
+    given = {name: value for name, value in vars(options.data).items() if name in options.given_options}
+    calib, reading = options.calib or origin.calib, replace(origin.data, **given)
+    is_other_data = options.calib or reading != origin.data
+    stats = {} if is_other_data else stored.merged().tensors  # two data sets are never mixed
     use_plan = (folder / PLAN).is_file() and not is_user_specified(None, options.rule)
     planned = _planned(load_plan(folder / PLAN)) if use_plan else {}
     if missing := [name for name in wanted if name not in stats and name not in planned]:
-        origin = options if options.calib else make_recipe(**stored.origin).view(ExportOptions)
-        if origin.calib is None or not origin.calib.exists():
+        if calib is None or not (options.calib or exists_here(calib)):
             raise InputError(
                 f"{len(missing)} tensors in {folder} were never observed, and their data isn't here. Give --calib DATA."
             )
-        data = open_calibration(origin.calib, source, origin.data)
+        data = open_calibration(calib, source, reading)
         stats |= observe(model, dict.fromkeys(missing), data, options.compute).tensors
     blanks = {name: Quantizer(kind="activation", tensors=[name], scheme=Scheme()) for name in wanted}
     return {

@@ -11,13 +11,14 @@ from pipeline.build.record import load_build
 from pipeline.core.errors import InputError, one_line
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model
-from pipeline.core.options import PreprocessOptions, TaskHints
+from pipeline.core.options import DataOptions, PreprocessOptions, TaskHints
 from pipeline.core.output_folder import BUILD_RECORD, DEPLOY, MANIFEST, MODEL, PLAN, REPORT, STEPS
 from pipeline.core.plan_file import load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.samples import Arrays, Batch
 from pipeline.data.classes import metadata_names, read_class_list
-from pipeline.data.preprocess import preprocessing_for
+from pipeline.data.forms import PREPROCESSING_OPTIONS
+from pipeline.data.preprocess import changed_options, preprocessing_for
 from pipeline.release.deployment import Deployment, describe_interface, load_deployment
 from pipeline.release.manifest import check_release
 from pipeline.release.storage import read_record
@@ -30,7 +31,6 @@ from pipeline.verify.report.schema import load_report
 
 # What serving does not need, and a deployed copy may leave out. Either the model or the engine will do.
 OPTIONAL = tuple(name for name in STEPS if name not in (DEPLOY, MANIFEST, f"{MODEL}.data"))
-PREPROCESSING_OPTIONS = ("preprocess", "size", "resize", "mean", "std", "channel_order")
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,24 @@ def open_release(place: Path, given: Mapping[str, Any], check: bool) -> OpenedRe
         return OpenedRelease(place, load_deployment(place / DEPLOY), recipe.view(TaskHints), recorded)
     deployment = _rebuilt(place, recipe.view(PreprocessOptions), recipe.classes)
     return OpenedRelease(place if place.is_dir() else place.parent, deployment, recipe.view(TaskHints), recorded)
+
+
+def refuse_changes(release: OpenedRelease, given: DataOptions) -> None:
+    """Raises if an option contradicts deploy.json. What is served is what was verified, so it could not apply."""
+    preprocessing, task = release.deployment.preprocessing, stored_task(release)
+    changed = changed_options(preprocessing, given) if preprocessing else []
+    head = task.head if isinstance(task, Detect) else None
+    if task and given.task not in (None, task.name) and not (head and given.task == "detect"):
+        changed.append("task")
+    if given.layout not in (None, release.recorded.get("layout"), head and head.layout):
+        changed.append("layout")
+    if given.decoder and not isinstance(head, DecoderHead):
+        changed.append("decoder")
+    if changed:
+        raise InputError(
+            f"{release.folder} was not verified with this --{changed[0].replace('_', '-')}, and is served as its "
+            f"{DEPLOY} says. Drop the option, or run `verify` with it."
+        )
 
 
 def _rebuilt(place: Path, options: PreprocessOptions, classes: Path | None) -> Deployment:

@@ -23,6 +23,7 @@ from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
 from pipeline.serving.opening import OpenedRelease, recognized_task, stored_task
 from pipeline.serving.results import Prediction, result_of
 from pipeline.tasks.consensus import is_blank
+from pipeline.tasks.detection.detect import Detect
 from pipeline.verify.engine.execution import check_plugins, open_runner, why_cannot_execute
 from pipeline.verify.measure.screening import screen_reference
 from pipeline.verify.measure.tally import read_batch
@@ -38,8 +39,10 @@ class Predictor:
     `evidence` is "executed" where the engine runs, and "simulated" where ONNX Runtime stands in for it.
     """
 
-    def __init__(self, release: OpenedRelease, options: EngineOptions, require: Evidence | None) -> None:
-        self.deployment, self._release = release.deployment, release
+    def __init__(
+        self, release: OpenedRelease, options: EngineOptions, require: Evidence | None, conf: float | None = None
+    ) -> None:
+        self.deployment, self._release, self._conf = release.deployment, release, conf
         self._task = stored_task(release)
         self._resources = ExitStack()
         reason = why_cannot_execute(release.engine, options) if release.engine else "the release holds no engine"
@@ -84,8 +87,11 @@ class Predictor:
 
     def stream(self, inputs: ModelInput | Iterable[ModelInput], conf: float | None = None) -> Iterator[Prediction]:
         """Yields the same results one by one, holding only a batch in memory."""
+        conf = self._conf if conf is None else conf
         if conf is not None and not 0 <= conf <= 1:
             raise InputError(f"conf is {conf}. Give a confidence from 0 to 1.")
+        if conf is not None and self._task and not isinstance(self._task, Detect):
+            raise InputError(f"conf is a detector's threshold, and this release's task is {self._task.name}. Drop it.")
         prepared = self._texts(inputs) if self.deployment.tokenizing else self._images(inputs)
         rows = max(
             (bounds.max[0] for profile in self._profiles for bounds in profile.values() if bounds.max), default=1

@@ -1,5 +1,6 @@
 """The `export` command: an output folder's results in the forms that other tools read."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,8 @@ from pipeline.release.export_guard import check_exportable, note_exports, was_ex
 from pipeline.release.exporters import EXPORT_FORMATS
 from pipeline.release.tensor_thresholds import ExportOptions
 from pipeline.release.workspace import Workspace
+from pipeline.stages.export_options import check_export_options
+from pipeline.stages.given import check_data_options
 from pipeline.stages.serve import SERVER_FORMATS, export_for_server
 
 
@@ -27,12 +30,16 @@ class ExportOutcome:
         return f"Wrote {self.path}: {self.note}"
 
 
-def export_command(folder: Path, format: str, out: Path | None, recipe: Recipe) -> ExportOutcome:
-    """Writes one of the export formats from an output folder."""
+def export_command(
+    folder: Path, format: str, out: Path | None, recipe: Recipe, flags: Collection[str] = ()
+) -> ExportOutcome:
+    """Writes one of the export formats from an output folder. `flags` names the options that are not from --config."""
     if format not in (formats := (*EXPORT_FORMATS, *SERVER_FORMATS)):
         raise InputError(f"There is no export format {format!r}. Choose one of {', '.join(formats)}.")
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give one that `run` or `quantize` wrote.")
+    check_export_options(folder, format, recipe, flags)
+    check_data_options(recipe)
     if format in SERVER_FORMATS:
         return ExportOutcome(*export_for_server(folder, format, out, recipe))
     name, export = EXPORT_FORMATS[format]

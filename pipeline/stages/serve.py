@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,13 +14,14 @@ from pipeline.core.errors import InputError
 from pipeline.core.files import write_atomic
 from pipeline.core.graph.model_file import load_model, save_model
 from pipeline.core.graph.traversal import plugin_dependent
-from pipeline.core.options import EngineOptions
-from pipeline.core.output_folder import FLOAT_MODEL, HTML, MODEL, REPORT
+from pipeline.core.options import DataOptions, EngineOptions
+from pipeline.core.output_folder import DEPLOY, FLOAT_MODEL, HTML, MODEL, REPORT
 from pipeline.core.recipe import Recipe
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Batch, Sample
 from pipeline.data.classes import read_class_list
+from pipeline.data.forms import PREPROCESSING_OPTIONS
 from pipeline.data.image_source import ImageItem
 from pipeline.data.preprocess import Preprocessing
 from pipeline.data.sources import open_source
@@ -32,10 +34,10 @@ from pipeline.serving.labels_file import LABELS, labels_text
 from pipeline.serving.nvinfer import ENGINE_FILE, NVINFER_CONFIG, ONNX_FILE, as_nvinfer_prepares, nvinfer_config
 from pipeline.serving.opening import (
     OPTIONAL,
-    PREPROCESSING_OPTIONS,
     OpenedRelease,
     open_release,
     recognized_task,
+    refuse_changes,
     stored_task,
 )
 from pipeline.serving.predictor import Predictor
@@ -50,8 +52,9 @@ TAIL_PROBES = 2  # chosen: every row of every image is compared, so a few are en
 READING_OPTIONS = ("task", "layout", "decoder", "classes", "conf")
 GATE_OPTIONS = (
     *("min_retention", "max_drop", "max_class_drop", "max_precision_drop", "max_recall_drop", "max_score_drift"),
-    *("min_sqnr", "gate_on_bound", "conf", "skip_corrupt"),
+    *("min_sqnr", "gate_on_bound", "conf"),
 )
+VALIDATION_OPTIONS = ("val", "images", "classes", "skip_corrupt")
 
 
 def load_command(place: Path, recipe: Recipe, check: bool) -> Predictor:
@@ -59,7 +62,12 @@ def load_command(place: Path, recipe: Recipe, check: bool) -> Predictor:
     if recipe.require == "built":
         raise InputError("--require built says nothing of what runs. Give `executed` to insist on the engine.")
     given = {name: getattr(recipe, name) for name in recipe.given_options & {*PREPROCESSING_OPTIONS, *READING_OPTIONS}}
-    return Predictor(open_release(place, given, check), recipe.view(EngineOptions), recipe.require)
+    release = open_release(place, given, check)
+    if (place / DEPLOY).is_file():
+        refuse_changes(release, recipe.view(DataOptions))
+    if recipe.classes:
+        release.deployment.classes = _renamed(release.deployment.classes, recipe.classes)
+    return Predictor(release, recipe.view(EngineOptions), recipe.require, given.get("conf"))
 
 
 def export_for_server(folder: Path, format: str, out: Path | None, recipe: Recipe) -> tuple[Path, str]:
@@ -75,6 +83,9 @@ def export_for_server(folder: Path, format: str, out: Path | None, recipe: Recip
     with replacing_only_ours_in(out, partial(was_exported, folder)) as scratch:
         note = write_triton(release, scratch) if format == "triton" else _write_deepstream(release, scratch, recipe)
         written = [out / path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
+    for earlier in {out / REPORT, out / HTML}.difference(written):  # it would speak for another model
+        if earlier.is_file() and was_exported(folder, earlier):
+            earlier.unlink()
     note_exports(folder, written)
     return out, note
 
@@ -103,6 +114,8 @@ def _write_deepstream(release: OpenedRelease, folder: Path, recipe: Recipe) -> s
     task = stored_task(release) or recognized_task(release, OnnxRunner(model).infer(feeds[0]), probe)
     if not isinstance(task, Detect) or task.name != "detect":
         raise InputError(f"DeepStream-Yolo's parser reads boxes alone, and this release's task is {task.name}.")
+    if "conf" in recipe.given_options:
+        task = replace(task, conf=recipe.conf)
     names = deployment.classes or list(map(str, range(task.classes or 0)))
     if not names:
         raise InputError("The release names no classes, and DeepStream needs their number. Give --classes FILE.")
@@ -127,10 +140,10 @@ def _gate_again(
 ) -> str:
     """Runs the release's own gate on the exported model, with images padded as nvinfer pads them."""
     recorded = {
-        name: release.recorded.get(name) for name in (*GATE_OPTIONS, *PREPROCESSING_OPTIONS, "val", "images", "classes")
+        name: release.recorded.get(name) for name in (*GATE_OPTIONS, *VALIDATION_OPTIONS, *PREPROCESSING_OPTIONS)
     }
     given = {
-        name: getattr(recipe, name) for name in recipe.given_options & {"val", "images", "classes", "skip_corrupt"}
+        name: getattr(recipe, name) for name in recipe.given_options & {*GATE_OPTIONS, *VALIDATION_OPTIONS, "device"}
     }
     is_there = {
         name: not isinstance(value, str) or name in PREPROCESSING_OPTIONS or Path(value).exists()
@@ -140,6 +153,9 @@ def _gate_again(
     gate = make_recipe(**{name: value for name, value in recorded.items() if is_there[name]} | given, layout=layout)
     if gate.val is None or not (release.folder / FLOAT_MODEL).is_file():
         lacking = "Give --val" if gate.val is None else f"Restore {FLOAT_MODEL}"
+        changed = [name for name in GATE_OPTIONS if given.get(name, recorded[name]) != recorded[name]]
+        if unused := changed or given.keys() & {"val"}:
+            raise InputError(f"The export cannot be gated again, so `{min(unused)}` would have no effect. {lacking}.")
         return (
             f"Its new output agrees with the release's decoding on generated images. {lacking} to gate it on data too."
         )

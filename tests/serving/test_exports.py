@@ -1,4 +1,5 @@
 import configparser
+import json
 import os
 import subprocess
 
@@ -164,3 +165,29 @@ def test_what_nvinfer_cannot_express_is_refused(name, options, names, words, tmp
     (tmp_path / "names").write_text(names or "a\nb\nc")
     assert exported(tmp_path, "deepstream", "--classes", tmp_path / "names") == 2
     assert words in capsys.readouterr().err and not (tmp_path / "served").exists()
+
+
+def test_a_recipe_is_applied_to_the_export_or_held_against_the_release(tmp_path, capsys):
+    model, data = export(tmp_path / "m.onnx", EXPORTS["YOLOv8"][1]), write_scenes(tmp_path, count=2)
+    (tmp_path / "out").mkdir()
+    model = model.rename(tmp_path / "out/model.float.onnx")
+    assert verify_model(model, model, val=data, out=tmp_path / "out", preprocess="unit").passed
+
+    def with_recipe(kind, text):
+        (tmp_path / "r.toml").write_text(text)
+        return exported(tmp_path, kind, "--config", tmp_path / "r.toml"), capsys.readouterr().err
+
+    for kind, text, words in (
+        ("triton", "require = 'executed'", "its evidence is simulated"),
+        ("triton", "min_retention = 0.999", "verified with 0.99,"),
+        ("deepstream", "channel_order = 'bgr'", "verified without it"),
+    ):
+        status, said = with_recipe(kind, text)
+        assert status == 2 and words in said
+    assert with_recipe("deepstream", "conf = 0.4\nmin_retention = 0.999\npreprocess = 'unit'\neffort = 'fast'")[0] == 0
+    assert "pre-cluster-threshold=0.4" in (tmp_path / "served/config_infer_primary.txt").read_text()
+    assert json.loads((tmp_path / "served/report.json").read_text())["recipe"]["min_retention"] == 0.999
+
+    data.unlink()  # so the next export has no gate, and the last one's report is not about it
+    assert "`min_retention` would have no effect" in with_recipe("deepstream", "min_retention = 0.999")[1]
+    assert exported(tmp_path, "deepstream") == 0 and not (tmp_path / "served/report.json").exists()

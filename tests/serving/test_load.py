@@ -220,3 +220,28 @@ def test_masks_and_keypoints_come_in_the_original_images_pixels(tmp_path):
     ]
     assert (found[0].mask == (image[..., 0] > 0)).mean() > 0.995
     assert found[1].keypoints.tolist() == [[64, 16, 1], [96, 48, 1]]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"preprocess": "imagenet"},
+        {"size": 64},
+        {"mean": 0.5},
+        {"task": "classify"},
+        {"layout": "detr"},
+        {"decoder": len},
+    ],
+    ids=min,
+)
+def test_an_option_that_contradicts_the_release_is_refused(released, option):
+    with pytest.raises(InputError, match=f"not verified with this --{min(option)}"):
+        load(released.folder, **option)
+
+
+def test_names_and_confidence_given_to_load_are_used(released, tmp_path, no_gpu):
+    (tmp_path / "names").write_text("w\nx\ny\nz")
+    image, agreeing = images_of(released)[0], {"preprocess": "yolo", "resize": "letterbox", "task": "detect", "std": 1}
+    (result,) = load(released.folder, classes=tmp_path / "names", conf=0.001, **agreeing).predict(image)
+    assert {each.name for each in result.detections} <= set("wxyz")
+    assert min(each.score for each in result.detections) < 0.25

@@ -14,9 +14,11 @@ from pipeline.core.files import hash_file
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.plan_file import load_plan
 from pipeline.core.recipe import Recipe
+from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.release.manifest import check_release
 from pipeline.stages.export import export_command
+from tests.datasets import save_image
 from tests.graphs import Net, small_cnn
 
 CLASSIC_ENGINE = b"ftrt" + bytes(60)
@@ -179,3 +181,25 @@ def test_the_committed_sample_opens_and_a_newer_one_is_refused(tmp_path):
         (tmp_path / "other.json").write_text(json.dumps(json.loads(sample.read_text()) | change))
         with pytest.raises(InputError, match=message):
             read_thresholds(tmp_path / "other.json")
+
+
+def test_data_options_change_the_recorded_ones_and_keep_the_rest(tmp_path):
+    for seed in range(4):
+        save_image(tmp_path / f"images/{seed}.png", seed)
+    net = Net()
+    model = net.output(net.conv(net.input(shape=(1, 3, 8, 8)), weight=net.kernel(16, 3))).save(tmp_path / "m.onnx")
+    arguments = ["--calib", tmp_path / "images", "--preprocess", "raw", "--out", tmp_path / "out"]
+    assert execute(["calibrate", *map(str, [model, *arguments])]) == 0
+
+    def threshold(**options):
+        written = export_command(tmp_path / "out", "thresholds", None, make_recipe(method="max", **options))
+        return read_thresholds(written.path)["x"]
+
+    assert threshold(preprocess="unit") == pytest.approx(threshold() / 255)
+    assert threshold(calib=tmp_path / "images") == threshold() > 100
+
+
+@pytest.mark.parametrize(("format", "flag"), [("thresholds", "val"), ("triton", "method"), ("ultralytics", "classes")])
+def test_a_flag_that_the_format_does_not_read_is_refused(quantized, format, flag):
+    with pytest.raises(InputError, match=f"--{flag} has no effect on --format {format}"):
+        export_command(quantized / "out", format, None, make_recipe(**{flag: "max"}), [flag])
