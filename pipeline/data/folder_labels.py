@@ -13,7 +13,7 @@ from pipeline.core.runtime.progress import log
 from pipeline.core.wording import counted
 from pipeline.data.class_folders import plain_images
 from pipeline.data.classes import CLASS_LIST, is_classifier
-from pipeline.data.coco import images_of_coco, is_coco
+from pipeline.data.coco import Table, images_of_coco, is_coco
 from pipeline.data.dataset_yaml import with_yolo_labels
 from pipeline.data.image_source import ImageSet
 from pipeline.data.json_files import is_json_list, read_json
@@ -38,18 +38,27 @@ def with_labels_inside(
         class_list = next((home / CLASS_LIST for home in homes if home / CLASS_LIST in inside), None)
         described = {"names": class_list.relative_to(folder).as_posix()} if class_list else {}
         return with_yolo_labels(plain_images(folder, images), texts, described, folder, model, options)
-    stems = {image.stem for image in images}
-    documents = {}
+    coco = _coco_file(images, files)
+    if coco is None:
+        return None
+    path, document = coco
+    found = images_of_coco(document, path, model, options, labels=True)
+    if {entry.path.resolve() for entry in found.entries} != {image.resolve() for image in images}:
+        raise InputError(f"{folder} holds the labels {path}, which are not for just its images. Give that file.")
+    return found
+
+
+def _coco_file(images: Sequence[Path], files: list[Path]) -> tuple[Path, Table] | None:
+    """Returns the path and the content of the only COCO file with annotations, if there is one."""
+    stems, found = {image.stem for image in images}, []
     for path in with_suffix(files, frozenset({".json"})):
         with suppress(InputError):  # `warn_of_unread_labels` names it
-            if path.stem not in stems and not is_json_list(path) and is_coco(document := read_json(path)):
-                documents[path] = document
-        if len(documents) > 1:
-            first, second = documents
-            raise InputError(f"{folder} holds the labels {first} and {second}. Give one of them in its place.")
-    for path, document in documents.items():
-        return images_of_coco(document, path, model, options, labels=True)
-    return None
+            document = None if path.stem in stems or is_json_list(path) else read_json(path)
+            if document and is_coco(document) and document.get("annotations"):
+                found.append((path, document))
+        if len(found) > 1:
+            raise InputError(f"Both {found[0][0]} and {path} hold labels. Give one of them in place of their folder.")
+    return found[0] if found else None
 
 
 def warn_of_unread_labels(folder: Path, images: Sequence[Path], files: list[Path]) -> None:

@@ -36,8 +36,11 @@ def test_yolo_labels_inside_the_given_folder_are_used(tmp_path, images, labels):
 def test_a_coco_file_inside_the_given_folder_is_used(tmp_path):
     written(tmp_path, document(), "_annotations.coco.json")
     assert classes_of(opened(tmp_path)) == [[2, 0, 1], []]
+    save_image(tmp_path / "unlisted.png")
+    with pytest.raises(InputError, match="not for just its images"):
+        opened(tmp_path)
     written(tmp_path, document(), "other.json")
-    with pytest.raises(InputError, match=r"other\.json. Give one of them"):
+    with pytest.raises(InputError, match=r"other\.json hold labels. Give one of them"):
         opened(tmp_path)
 
 
