@@ -38,7 +38,7 @@ def run(model: str | Path | ModelProto, *, out: str | Path | None = None, **opti
     from pipeline.stages.run import run_command
 
     with as_file(model, "MODEL", "model.onnx") as path:
-        return run_command(path, *recipe_with_data(out, options))
+        return run_command(path, *recipe_with_data(out, options, "run"))
 
 
 @_with_options_documented
@@ -50,7 +50,7 @@ def quantize(
     from pipeline.stages.quantize import quantize_command
 
     with as_file(model, "MODEL", "model.onnx") as path:
-        return quantize_command(path, *recipe_with_data(out, options))
+        return quantize_command(path, *recipe_with_data(out, options, "quantize"))
 
 
 @_with_options_documented
@@ -62,7 +62,7 @@ def build_engine(
     from pipeline.stages.given import as_file, recipe_with_data
 
     with as_file(model, "MODEL", "model.onnx") as path:
-        return build_command(path, *recipe_with_data(out, options))
+        return build_command(path, *recipe_with_data(out, options, "build"))
 
 
 @_with_options_documented
@@ -81,7 +81,7 @@ def verify_model(
         as_file(float_model, "FLOAT", "model.onnx") as first,
         as_file(candidate, "CANDIDATE", "candidate.onnx") as second,
     ):
-        return verify_command(first, second, *recipe_with_data(out, options))
+        return verify_command(first, second, *recipe_with_data(out, options, "verify"))
 
 
 def load(release: str | Path, *, check: bool = True, **options: Unpack[Keywords]) -> Predictor:
@@ -89,7 +89,7 @@ def load(release: str | Path, *, check: bool = True, **options: Unpack[Keywords]
 
     `require="executed"` insists on the engine. `check=False` also opens a release that failed or was altered, a folder
     without a verdict, or an ONNX file. `runner`, `plugin` and `decoder` are as for `verify`. Options of preprocessing
-    apply only where there is no deploy.json.
+    apply where there is no deploy.json, and must agree with it where there is one.
     """
     from pipeline.core.recipe_file import make_recipe
     from pipeline.stages.serve import load_command

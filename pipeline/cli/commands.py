@@ -7,8 +7,9 @@ import typer
 
 from pipeline import api
 from pipeline.cli.flags import with_options
+from pipeline.core.command_options import COMMAND_OPTIONS
 from pipeline.core.files import given_path
-from pipeline.core.recipe import VERIFY_OPTIONS, Recipe
+from pipeline.core.recipe import Recipe
 from pipeline.core.wording import printable_lines
 
 app = typer.Typer(
@@ -24,8 +25,6 @@ app = typer.Typer(
 # Paths arrive as text, since Path("") cannot be told from the working folder.
 MODEL = typer.Argument(metavar="MODEL", help="An ONNX file.")
 FOLDER = typer.Argument(metavar="DIR", help="An output folder.")
-QUANTIZING = ("out", "calib", "data", "calibrate", "quantize", "speed", "budget", "machine")
-EVERYTHING = (*QUANTIZING, "val", "build", "gate")
 
 
 class Outcome(Protocol):
@@ -72,7 +71,7 @@ def _root(
 
 
 @app.command()
-@with_options(*EVERYTHING)
+@with_options(*COMMAND_OPTIONS["run"])
 def run(model: str = MODEL, **options: Any) -> None:
     """Calibrate, quantize, build, verify, and give the verdict."""
     _finish(api.run(model, **_given(options)))
@@ -90,21 +89,21 @@ def calibrate(model: str = MODEL, **options: Any) -> None:
 
 
 @app.command()
-@with_options(*QUANTIZING, "build", "min_sqnr", "conf", "runner")
+@with_options(*COMMAND_OPTIONS["quantize"])
 def quantize(model: str = MODEL, **options: Any) -> None:
     """Write model.int8.onnx and plan.json."""
     _finish(api.quantize(model, **_given(options)))
 
 
 @app.command()
-@with_options("out", "build", "preprocess", "size", "target", "require", "batch")
+@with_options(*COMMAND_OPTIONS["build"])
 def build(model: str = MODEL, **options: Any) -> None:
     """Build and audit an engine from any ONNX file."""
     _finish(api.build_engine(model, **_given(options)))
 
 
 @app.command()
-@with_options(*VERIFY_OPTIONS)
+@with_options(*COMMAND_OPTIONS["verify"])
 def verify(
     float_model: str = typer.Argument(metavar="FLOAT", help="The float ONNX model."),
     candidate: str = typer.Argument(metavar="CANDIDATE", help="An ONNX file or an engine, from any tool."),
@@ -181,7 +180,7 @@ def export(
     """Write the release for a server, or thresholds for other tools."""
     from pipeline.stages.export import export_command
 
-    _finish(export_command(given_path(folder, "DIR"), kind, _out_file(out), _recipe(options)))
+    _finish(export_command(given_path(folder, "DIR"), kind, _out_file(out), _recipe(options), _given(options)))
 
 
 @app.command()

@@ -11,18 +11,20 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto
 
+from pipeline.core.command_options import COMMAND_OPTIONS
 from pipeline.core.errors import InputError
 from pipeline.core.files import given_path, write_atomic
 from pipeline.core.graph.model_file import EXTERNAL_DATA_BYTES, from_proto, save_model
 from pipeline.core.options import DataOptions
-from pipeline.core.recipe import Recipe
-from pipeline.core.recipe_file import make_recipe, output_folder
-from pipeline.data.forms import refuse_unread_options
+from pipeline.core.recipe import PUBLIC_NAMES, Recipe
+from pipeline.core.recipe_file import FIELD_NAMES, FIELDS, make_recipe, output_folder
+from pipeline.core.runtime.progress import log
+from pipeline.data.forms import exists_here, refuse_unread_options
 
 DATA_OPTIONS = ("calib", "val")
 
 
-def recipe_with_data(out: Any, options: Mapping[str, Any]) -> tuple[Path, Recipe]:
+def recipe_with_data(out: Any, options: Mapping[str, Any], command: str = "run") -> tuple[Path, Recipe]:
     """Returns the output folder and the recipe. Data in memory is read only once the options have proven valid."""
     held = {name: options[name] for name in DATA_OPTIONS if not isinstance(options.get(name), str | os.PathLike | None)}
     names = {name: Path(f"<{name} in memory>") for name in held}
@@ -30,8 +32,25 @@ def recipe_with_data(out: Any, options: Mapping[str, Any]) -> tuple[Path, Recipe
     folder = output_folder(recipe)
     if held:
         recipe = replace(recipe, held_data=_read(held, names, recipe.max_samples))
-    check_data_options(recipe)
+    keywords = [FIELD_NAMES.get(name, name) for name, value in options.items() if value is not None]
+    _check_keywords(keywords, recipe, command)
+    if command != "build":  # which opens no data, and reads --size for its profile
+        check_data_options(recipe)
     return folder, recipe
+
+
+def _check_keywords(keywords: list[str], recipe: Recipe, command: str) -> None:
+    """Checks the options that were given to this call. Those of a recipe file may be meant for another command."""
+    taken = COMMAND_OPTIONS[command]
+    for name in keywords:
+        if name in FIELDS and name not in taken and FIELDS[name].metadata["section"] not in taken:
+            log.warning("`%s` is no option of %s, and has no effect there.", PUBLIC_NAMES.get(name, name), command)
+    calib = recipe.calib if "calib" in keywords and str(recipe.calib) not in recipe.held_data else None
+    if command == "verify" and calib and not exists_here(calib):
+        raise InputError(f"{calib} does not exist, so it cannot be compared with --val. Correct --calib, or drop it.")
+    for name in ("targets", "label_column"):
+        if command == "run" and name in keywords and recipe.val is None:
+            raise InputError(f"--{name.replace('_', '-')} names labels, which are read only for --val. Give that too.")
 
 
 def check_data_options(recipe: Recipe) -> None:

@@ -168,7 +168,7 @@ def test_an_option_that_no_data_reads_is_refused(tmp_path, data, option):
     save_image(tmp_path / "images/a.png")
     save_text(tmp_path / "arrays/a.npy", "")
     with pytest.raises(InputError, match=f"--{option.replace('_', '-')} does not apply to"):
-        recipe_with_data("out", {"calib": tmp_path / data, option: "unit"})
+        recipe_with_data("out", {"val": tmp_path / data, option: "unit"})
 
 
 def test_preprocessing_is_refused_for_arrays_in_memory_unless_other_data_reads_it(tmp_path):
@@ -186,3 +186,13 @@ def test_a_detectors_preset_is_taken_with_arrays_only_if_they_are_prepared(tmp_p
     np.save(path, np.full((2, 3, 32, 32), 255, np.uint8))
     with pytest.raises(InputError, match="spans 255 to 255, and --preprocess yolo gives 0 to 1"):
         opened(path, **options)
+
+
+def test_an_option_that_the_command_would_pass_over_is_named(tmp_path, caplog):
+    with pytest.raises(InputError, match=r"typo\.npz does not exist"):
+        recipe_with_data("out", {"calib": "typo.npz"}, "verify")
+    assert recipe_with_data("out", {"config": save_text(tmp_path / "r.toml", "calib = 'away.npz'")}, "verify")
+    with pytest.raises(InputError, match="read only for --val"):
+        recipe_with_data("out", {"calib": "data.yaml", "targets": "masks"}, "run")
+    recipe_with_data("out", {"float": "fp16", "tf32": True}, "build")
+    assert caplog.messages == ["`float` is no option of build, and has no effect there."]

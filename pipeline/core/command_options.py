@@ -1,0 +1,11 @@
+"""The sections and single options of the recipe that each command takes."""
+
+from pipeline.core.recipe import VERIFY_OPTIONS
+
+QUANTIZING = ("out", "calib", "data", "calibrate", "quantize", "speed", "budget", "machine")
+COMMAND_OPTIONS = {
+    "run": (*QUANTIZING, "val", "build", "gate"),
+    "quantize": (*QUANTIZING, "build", "min_sqnr", "conf", "runner"),
+    "build": ("out", "build", "preprocess", "size", "target", "require", "batch"),
+    "verify": VERIFY_OPTIONS,
+}
