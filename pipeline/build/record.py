@@ -10,6 +10,7 @@ from pipeline.core.engine import BuildResult
 from pipeline.core.files import hash_file, write_atomic
 from pipeline.core.formats import Record, load_record
 from pipeline.core.graph.model_file import hash_external_data
+from pipeline.core.locations import located
 
 
 class BuildRecord(Record):
@@ -17,10 +18,10 @@ class BuildRecord(Record):
 
     format: Literal["trt-pipeline-build"] = "trt-pipeline-build"
     version: Literal[2] = 2
-    model: str  # a path, from the record's folder
+    model: str  # a recorded path in the file; once loaded, the path to open
     model_sha256: str
     external_data: dict[str, str] = Field(default_factory=dict)  # location in the model: SHA-256
-    plugins: dict[str, str] = Field(default_factory=dict)  # absolute path: SHA-256
+    plugins: dict[str, str] = Field(default_factory=dict)  # the same kind of path: SHA-256
     engine_sha256: str | None = None  # of the bare engine
     result: BuildResult
 
@@ -44,9 +45,17 @@ def save_build(record: BuildRecord, path: Path) -> None:
     write_atomic(path, record.model_dump_json(exclude_none=True) + "\n")
 
 
-def load_build(path: Path) -> BuildRecord:
-    """Reads and validates a build.json."""
+def read_build(path: Path) -> BuildRecord:
+    """Reads and validates a build.json, as it is stored."""
     return load_record(path, BuildRecord, "Run `build` again.", _migrate)
+
+
+def load_build(path: Path) -> BuildRecord:
+    """Reads a build.json, with the full paths of the files that it names. It is then not to be saved."""
+    record, folder = read_build(path), path.absolute().parent
+    record.model = str(located(folder, record.model))
+    record.plugins = {str(located(folder, name)): digest for name, digest in record.plugins.items()}
+    return record
 
 
 def _migrate(values: dict[str, Any]) -> None:

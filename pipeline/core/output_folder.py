@@ -19,6 +19,8 @@ MANIFEST = "manifest.json"
 
 WORK = ".trt-pipeline"
 LEDGER = "published.json"  # in WORK
+PRIVATE = "private"  # in WORK: what must not leave this machine
+SAMPLES_PAGE = f"{WORK}/{PRIVATE}/samples.html"
 LAST_GOOD = "last-good"
 REPLACED = "replaced"
 DEMO_INPUTS = "inputs"

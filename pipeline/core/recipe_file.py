@@ -71,6 +71,23 @@ def given_values(recipe: Recipe, *wanted: str) -> dict[str, Any]:
     }
 
 
+def named_paths(recipe: Recipe) -> list[Path]:
+    """Returns every file and folder that the options name."""
+    paths = []
+    for table in (vars(recipe), *map(vars, recipe.overrides)):
+        for name, value in table.items():
+            if name in REFERENCES or _is_path(name):
+                items = value if isinstance(value, tuple) else [value]
+                paths += [Path(item) for item in items if isinstance(item, str | Path)]
+    return paths
+
+
+def full_data_paths(recipe: Recipe, data: str) -> dict[str, str]:
+    """Returns the absolute paths that open the data of the option `data` again, from any working folder."""
+    paths = {name: getattr(recipe, name) for name in (data, "classes", "images", "targets", "tokenizer")}
+    return {name: str(path.absolute()) for name, path in paths.items() if path and str(path) not in recipe.held_data}
+
+
 def as_json(value: Any) -> Any:
     """Returns an option's value as JSON values. A function, class or object becomes `module:name`."""
     if isinstance(value, Override):

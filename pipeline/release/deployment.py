@@ -41,7 +41,7 @@ class BuiltEngine(Record):
 
 
 class Deployment(Record):
-    """The content of deploy.json. A file's path is from the folder, or absolute for a candidate from elsewhere."""
+    """The content of deploy.json. Its files are named by `locations.recorded_path`."""
 
     format: Literal["trt-pipeline-deploy"] = "trt-pipeline-deploy"
     version: Literal[1] = 1

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from onnx import ModelProto, helper
+from onnx import helper
 
 from pipeline.build.engine_file import with_ultralytics_header
 from pipeline.calibrators.threshold_file import METADATA_KEY, thresholds_json
@@ -14,6 +14,7 @@ from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model, save_model
 from pipeline.core.output_folder import ENGINES, FLOAT_MODEL, MANIFEST, MODEL
 from pipeline.release.export_guard import check_engine_is_current
+from pipeline.release.privacy import public_model
 from pipeline.release.tensor_thresholds import ExportOptions, every_threshold
 
 # Writes the file from the folder, and returns a sentence on what it holds.
@@ -47,10 +48,9 @@ def _json(folder: Path, path: Path, options: ExportOptions) -> str:
 
 def _onnx(folder: Path, path: Path, options: ExportOptions) -> str:
     model, thresholds, note = _float_thresholds(folder, options)
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
-    helper.set_model_props(proto, {**model.metadata, METADATA_KEY: thresholds_json(model, thresholds)})
-    save_model(Model(proto, model.weights), path)
+    annotated = public_model(model)
+    helper.set_model_props(annotated.proto, {**annotated.metadata, METADATA_KEY: thresholds_json(model, thresholds)})
+    save_model(annotated, path)
     return note
 
 
@@ -64,7 +64,7 @@ def _ultralytics(folder: Path, path: Path, _: ExportOptions) -> str:
     source = next((folder / name for name in (MODEL, FLOAT_MODEL) if (folder / name).is_file()), None)
     if source is None:
         raise InputError(f"{folder} has no ONNX model to take the class names from. Copy it there as {FLOAT_MODEL}.")
-    write_atomic(path, with_ultralytics_header(engine, load_model(source)))
+    write_atomic(path, with_ultralytics_header(engine, public_model(load_model(source))))
     note = f"{engine.name} behind Ultralytics' header."
     return note if has_verdict else f"{note} It has no verdict yet: run `verify`."
 

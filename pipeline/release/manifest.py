@@ -12,10 +12,10 @@ from pipeline.core.errors import InputError
 from pipeline.core.files import hash_file, hash_values, write_atomic
 from pipeline.core.formats import Record, load_record
 from pipeline.core.graph.model_file import external_data, load_model
+from pipeline.core.locations import is_inside, located
 from pipeline.core.output_folder import ENGINES, LAST_GOOD, MANIFEST, MODEL, REPORT, STEPS, is_plain_name
 from pipeline.core.recipe import Evidence
 from pipeline.core.wording import counted, printable
-from pipeline.release.dependencies import is_inside
 from pipeline.release.versions import code_digest, library_versions
 from pipeline.verify.report.schema import DataFacts, FileFacts, Report, reaches
 
@@ -30,7 +30,7 @@ class Manifest(Record):
     verdict: Literal["pass", "fail"]
     evidence: Evidence
     files: dict[str, str]  # name in the folder: SHA-256
-    dependencies: dict[str, str] = Field(default_factory=dict)  # path from the folder, or absolute: SHA-256
+    dependencies: dict[str, str] = Field(default_factory=dict)  # recorded path: SHA-256
     float_model: FileFacts
     candidate: FileFacts
     engine: FileFacts | None
@@ -74,7 +74,7 @@ class ReleaseCheck:
                 lines.append(
                     f"The verdict is about {judged.name}, which is not in this folder: SHA-256 {judged.sha256}."
                 )
-            absent = [name for name in manifest.dependencies if not (self.folder / name).is_file()]
+            absent = [name for name in manifest.dependencies if not located(self.folder, name).is_file()]
             lines += [
                 f"It depends on {name}, which is not here: SHA-256 {manifest.dependencies[name]}." for name in absent
             ]
@@ -138,7 +138,7 @@ def check_release(folder: Path, evidence: Evidence = "simulated", optional: Coll
 
 def _changed_dependencies(folder: Path, manifest: Manifest) -> list[str]:
     """A file outside the folder may be absent, since a release is checked on other machines too."""
-    expected = [name for name in manifest.dependencies if is_inside(name) or (folder / name).is_file()]
+    expected = [name for name in manifest.dependencies if is_inside(name) or located(folder, name).is_file()]
     return [problem for name in expected if (problem := _differs(folder, name, manifest.dependencies[name]))]
 
 
@@ -165,9 +165,12 @@ def _changed_weights(folder: Path, manifest: Manifest) -> list[str]:
 
 
 def _differs(folder: Path, name: str, digest: str) -> str | None:
-    if not (folder / name).is_file():
+    path = located(folder, name)
+    if not path.is_file():
         return f"{name} is missing."
     try:
-        return None if hash_file(folder / name) == digest else f"{name} has changed since the verdict."
+        return (
+            None if hash_file(path) == digest else f"{name if is_inside(name) else path} has changed since the verdict."
+        )
     except OSError as error:
         return f"{name} cannot be read: {error.strerror}."

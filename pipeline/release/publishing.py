@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pipeline.core.errors import InputError
 from pipeline.core.files import write_atomic
+from pipeline.core.locations import is_inside
 from pipeline.core.output_folder import (
     ENGINES,
     LAST_GOOD,
@@ -28,7 +29,6 @@ from pipeline.core.output_folder import (
 )
 from pipeline.core.runtime.progress import log
 from pipeline.release.cache import StageCache
-from pipeline.release.dependencies import is_inside
 from pipeline.release.storage import Hasher, duplicate, empty_folder, flush, read_record
 
 

@@ -1,5 +1,6 @@
 """A threshold for every float tensor of the user's own model, for the export formats that need them all."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from pipeline.calibrators.observe import float_tensors, observe
 from pipeline.calibrators.rule_choice import chosen_threshold, is_user_specified
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model_file import load_model
+from pipeline.core.locations import private_options
 from pipeline.core.options import Compute, DataOptions, Options, ThresholdRule
 from pipeline.core.output_folder import FLOAT_MODEL, PLAN, STATS
 from pipeline.core.plan import Plan, Quantizer
@@ -37,7 +39,7 @@ def every_threshold(folder: Path, options: ExportOptions) -> dict[str, float]:
     model = strip_qdq(source)[0]
     wanted = float_tensors(model)
     stored = load_stats_file(folder / STATS) if (folder / STATS).is_file() else StatsFile([])
-    origin = make_recipe(**stored.origin).view(ExportOptions)
+    origin = make_recipe(**stored.origin | private_options(folder / STATS)).view(ExportOptions)
     given = {name: value for name, value in vars(options.data).items() if name in options.given_options}
     calib, reading = options.calib or origin.calib, replace(origin.data, **given)
     is_other_data = options.calib or reading != origin.data
@@ -49,13 +51,19 @@ def every_threshold(folder: Path, options: ExportOptions) -> dict[str, float]:
             raise InputError(
                 f"{len(missing)} tensors in {folder} were never observed, and their data isn't here. Give --calib DATA."
             )
-        data = open_calibration(calib, source, reading)
+        data = open_calibration(calib, source, _without_lost_paths(reading, given))
         stats |= observe(model, dict.fromkeys(missing), data, options.compute).tensors
     blanks = {name: Quantizer(kind="activation", tensors=[name], scheme=Scheme()) for name in wanted}
     return {
         name: planned.get(name) or chosen_threshold(blank, stats[name], None, options.rule)[0]
         for name, blank in blanks.items()
     }
+
+
+def _without_lost_paths(options: DataOptions, given: Collection[str]) -> DataOptions:
+    """Drops the recorded files that are not on this machine. Data that needs one then asks for it."""
+    paths = {name: path for name, path in vars(options).items() if isinstance(path, Path) and name not in given}
+    return options.changed(**{name: None for name, path in paths.items() if not path.exists()})
 
 
 def _planned(plan: Plan) -> dict[str, float]:

@@ -19,15 +19,18 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from pipeline.core.errors import InputError, MachineError
-from pipeline.core.output_folder import ENGINES, LEDGER, REJECTED_SUFFIX, WORK
+from pipeline.core.locations import full_path, is_inside, recorded_path
+from pipeline.core.output_folder import ENGINES, LEDGER, MANIFEST, PRIVATE, REJECTED_SUFFIX, WORK
 from pipeline.core.runtime.progress import log
 from pipeline.core.runtime.timing import StageTimes
 from pipeline.release.cache import StageCache
 from pipeline.release.measurements import MeasurementCache
+from pipeline.release.private_part import PrivatePart
 from pipeline.release.publishing import Publication
 from pipeline.release.storage import Hasher, duplicate, empty_folder, identity
 
 T = TypeVar("T")
+PRIVATE_CACHE = f"{PRIVATE}/cache"  # CI uploads the other one
 SCRATCH_FOLDERS = ("staging", "aside", "secured", "discarded")
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
@@ -49,7 +52,8 @@ class Workspace:
         self._staging = self._work / "staging"
         self._cache = StageCache(self._work / "cache", self.hash)
         caches = [self._work / "cache", *(folder / WORK / "cache" for folder in siblings)]
-        self._sibling_caches = [StageCache(cache, self.hash) for cache in caches[1:]]
+        self._private_cache = StageCache(self._work / PRIVATE_CACHE, self.hash)
+        self.private = PrivatePart()
         self.memo = MeasurementCache([cache / "measurements" for cache in caches], self.times.reused_measurements)
         self._lock = FileLock(self._work / "lock")
 
@@ -90,20 +94,32 @@ class Workspace:
             return self.path(name)
         return self.out / name if (self.out / name).is_file() and name in self.contents() else None
 
+    def recorded_path(self, path: Path) -> str:
+        """Returns the name under which the release refers to a file, and keeps its full path in the private part."""
+        if path == self.path(path.name):
+            return path.name
+        name = recorded_path(self.out, path)
+        if not is_inside(name):
+            self.private.files[name] = str(full_path(path))
+        return name
+
     def add_inputs(self, *paths: Path | None) -> None:
         """Registers more files that the command reads. Staged files and None are skipped."""
         self._inputs += [path for path in paths if path and path.absolute().parent != self._staging]
 
-    def cached(self, stage: str, key: object, produce: Callable[[], T], kind: Any = None) -> T:
+    def cached(self, stage: str, key: object, produce: Callable[[], T], kind: Any = None, private: bool = False) -> T:
         """Runs `produce`, or restores its return value and staged files from an earlier run with the same `key`.
 
         `key` is JSON-like and must cover every input; library versions and this package's code are added to it.
         The value must be JSON, or of the dataclass or pydantic type given as `kind`. Calls may nest.
+        A value that holds samples is `private`.
         """
-        entry = self._cache.restore(stage, key, self._staging)
-        for sibling in self._sibling_caches:
+        cache, place = (self._private_cache, PRIVATE_CACHE) if private else (self._cache, "cache")
+        entry = cache.restore(stage, key, self._staging)
+        for folder in self.siblings:
+            sibling = StageCache(folder / WORK / place, self.hash)
             if not entry and (entry := sibling.restore(stage, key, self._staging)):
-                self._cache.store(stage, key, {name: self.path(name) for name in entry["files"]}, entry["value"])
+                cache.store(stage, key, {name: self.path(name) for name in entry["files"]}, entry["value"])
         if entry:
             log.info("%s: inputs unchanged, reusing the earlier result", stage)
             self.reused.append(stage)
@@ -112,7 +128,7 @@ class Workspace:
         value = produce()
         written = {name: self.path(name) for name, mark in self._staged().items() if before.get(name) != mark}
         plain = _adapter(kind).dump_python(value, mode="json") if kind else value
-        self._cache.store(stage, key, written, json.loads(json.dumps(plain)))
+        cache.store(stage, key, written, json.loads(json.dumps(plain)))
         return value
 
     def reject_engines(self) -> None:
@@ -143,7 +159,9 @@ class Workspace:
                 self.reject_engines()
             publication = Publication(self.out, self._staging, self._inputs, self.hash, exports)
             publication.commit(self._cache)
+            self.private.publish(self.out, MANIFEST in publication.staged)
             self._cache.prune()
+            self._private_cache.prune()
             self.memo.prune()
         except OSError as error:
             raise self._cannot_write(error) from error
@@ -176,7 +194,8 @@ class Workspace:
 
     def _remove_work_folder(self) -> None:
         """Removes the cache, then the lock, then the new folders if empty: a waiting run may start at that moment."""
-        shutil.rmtree(self._work / "cache", ignore_errors=True)
+        for name in ("cache", PRIVATE):
+            shutil.rmtree(self._work / name, ignore_errors=True)
         with suppress(OSError):
             for name in (".gitignore", "lock"):
                 (self._work / name).unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from pipeline.build.record import load_build
 from pipeline.core.errors import InputError, one_line
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model
+from pipeline.core.locations import located, private_options
 from pipeline.core.options import DataOptions, PreprocessOptions, TaskHints
 from pipeline.core.output_folder import BUILD_RECORD, DEPLOY, MANIFEST, MODEL, PLAN, REPORT, STEPS
 from pipeline.core.plan_file import load_plan
@@ -45,13 +46,13 @@ class OpenedRelease:
     @cached_property
     def model(self) -> Model | None:
         """The quantized model."""
-        path = self.deployment.model and self.folder / self.deployment.model
+        path = self.deployment.model and located(self.folder, self.deployment.model)
         return load_model(path) if path and path.is_file() else None
 
     @property
     def engine(self) -> Path | None:
         """The engine, unless it was rejected."""
-        path = self.folder / self.deployment.engine.file if self.deployment.engine else None
+        path = located(self.folder, self.deployment.engine.file) if self.deployment.engine else None
         return path if path and path.is_file() else None
 
 
@@ -69,6 +70,7 @@ def open_release(place: Path, given: Mapping[str, Any], check: bool) -> OpenedRe
             "To use it all the same, give --no-check, or check=False in Python."
         )
     recorded = read_record(place / MANIFEST).get("recipe", {}) if place.is_dir() else {}
+    recorded |= private_options(place / MANIFEST)
     known = {name: recorded.get(name) for name in (*PREPROCESSING_OPTIONS, "task", "layout", "conf")}
     recipe = make_recipe(**known | dict(given))
     if (place / DEPLOY).is_file():

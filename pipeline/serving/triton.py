@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.output_folder import DEPLOY, MODEL
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.release.deployment import Binding, Deployment, save_deployment
+from pipeline.release.privacy import public_model
 from pipeline.serving.labels_file import LABELS, labels_text
 from pipeline.serving.opening import OpenedRelease
 from pipeline.serving.trtexec import BUILD_SCRIPT, build_script
@@ -42,13 +43,13 @@ def write_triton(release: OpenedRelease, folder: Path) -> str:
     engine = deployment.engine if release.engine else None
     if deployment.runtime == "onnxruntime":
         config.platform = "onnxruntime_onnx"
-        save_model(model, home / "1" / "model.onnx")
+        save_model(public_model(model), home / "1" / "model.onnx")
         note = "Triton's ONNX Runtime backend serves it."
     else:
         config.platform = "tensorrt_plan"
         if len(deployment.profiles) > 1:
             config.instance_group.add(profile=map(str, range(len(deployment.profiles))))
-        save_model(model, home / MODEL)
+        save_model(public_model(model), home / MODEL)
         write_atomic(home / BUILD_SCRIPT, build_script(model, MODEL, "1/model.plan", deployment.profiles))
         rebuild = f"On the server, `sh {name}/{BUILD_SCRIPT}` builds it from {MODEL}."
         if release.engine and engine and engine.backend == "tensorrt":
@@ -145,7 +146,11 @@ def _data_type(binding: Binding, deployment: Deployment) -> str:
 
 
 def _add_labels(config: Any, deployment: Deployment, home: Path) -> None:
-    save_deployment(deployment, home / DEPLOY)
+    shipped = deployment.model_copy(deep=True)  # the release may name files outside its folder
+    shipped.model = shipped.model and PureWindowsPath(shipped.model).name
+    if shipped.engine:
+        shipped.engine.file = PureWindowsPath(shipped.engine.file).name
+    save_deployment(shipped, home / DEPLOY)
     if not deployment.classes:
         return
     write_atomic(home / LABELS, labels_text(deployment.classes, "", "Triton"))

@@ -1,6 +1,5 @@
 """The build stage: choose a builder, make the engine, and audit it against the plan."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,13 +14,14 @@ from pipeline.build.backend_choice import (
 )
 from pipeline.build.job import BuildJob, build_or_fall_back
 from pipeline.build.profiles import profiles_for, seen_shapes
-from pipeline.build.record import BuildRecord, load_build, save_build
+from pipeline.build.record import BuildRecord, read_build, save_build
 from pipeline.core.destination import timing_cache_copy
 from pipeline.core.engine import ENGINE_NAMES, BuildResult
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import hash_file, write_atomic
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import external_data, hash_external_data, load_model, save_model
+from pipeline.core.locations import in_every_string, path_remover
 from pipeline.core.options import BackendOptions, BuilderOptions, PreprocessOptions, ProfileOptions
 from pipeline.core.output_folder import (
     BUILD_LOG,
@@ -94,7 +94,7 @@ def build_into(ws: Workspace, onnx_path: Path, plan: Plan | None, recipe: Recipe
 
 def withhold_engine(ws: Workspace, reason: str) -> BuildResult:
     """Takes the staged engine out of the release, once it has served for the audit."""
-    record = load_build(ws.path(BUILD_RECORD))
+    record = read_build(ws.path(BUILD_RECORD))
     ws.path(str(record.result.engine)).unlink()
     record.engine_sha256 = record.result.engine = None
     record.result.note = f"The engine served for the audit and is not shipped: {reason}."
@@ -121,12 +121,13 @@ def _build_stage(
         unbatched = profiles_for(model, replace(shapes, max_batch=1, batch=None), seen)
 
         def produce() -> BuildResult:
+            shorten = path_remover([path, ws.out, *recipe.plugin])
             with timing_cache_copy(job.options.timing_cache) as cache:
                 private = replace(job, options=replace(job.options, timing_cache=cache))
                 built = build_or_fall_back(private, profiles, unbatched, ws.path(ENGINE_NAMES[backend]), choice)
             if built.result.built:
-                write_atomic(ws.path(BUILD_LOG), built.log)
-            return built.result
+                write_atomic(ws.path(BUILD_LOG), shorten(built.log))
+            return BuildResult.model_validate(in_every_string(shorten, built.result.model_dump(mode="json")))
 
         inputs = [model.digest, job.plan.decisions_digest(), backend, machine.builder_fingerprint(backend)]
         key = [*inputs, profiles, unbatched, job.options.digest(), choice.digest()]
@@ -152,15 +153,12 @@ def _for_goal(
 
 
 def _stage_record(ws: Workspace, path: Path, result: BuildResult, plugins: tuple[Path, ...]) -> None:
-    staged = path == ws.path(path.name)
-    same_drive = path.absolute().anchor == ws.out.absolute().anchor
-    where = path.name if staged else os.path.relpath(path.resolve(), ws.out.resolve()) if same_drive else path
     engine = hash_file(ws.path(result.engine)) if result.engine else None
     record = BuildRecord(
-        model=Path(where).as_posix(),
+        model=ws.recorded_path(path),
         model_sha256=hash_file(path),
         external_data=hash_external_data(path),
-        plugins={library.absolute().as_posix(): hash_file(library) for library in plugins if library.is_file()},
+        plugins={ws.recorded_path(library): hash_file(library) for library in plugins if library.is_file()},
         engine_sha256=engine,
         result=result,
     )

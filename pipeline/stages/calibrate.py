@@ -18,10 +18,11 @@ from pipeline.core.errors import InputError
 from pipeline.core.files import hash_values
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model, save_model
+from pipeline.core.locations import in_every_string, path_remover
 from pipeline.core.options import Compute, DataOptions
 from pipeline.core.output_folder import FLOAT_MODEL, STATS
 from pipeline.core.recipe import Recipe
-from pipeline.core.recipe_file import recipe_values
+from pipeline.core.recipe_file import full_data_paths, named_paths, recipe_values
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.core.stats import Stats, StatsFile, TensorStats, load_stats_file, save_stats_file
@@ -29,6 +30,7 @@ from pipeline.data.sources import open_calibration
 from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.release.versions import library_versions
 from pipeline.release.workspace import Workspace
+from pipeline.stages.given import check_data_options
 from pipeline.stages.pairing import check_source
 
 
@@ -50,6 +52,7 @@ class Calibrated:
 
 def calibrate_command(model_path: Path, out: Path, recipe: Recipe) -> Calibrated:
     """Saves the statistics of every float tensor."""
+    check_data_options(recipe)
     source = load_model(model_path)
     check_source(source, out)
     data = open_calibration(recipe.calib, source, recipe.view(DataOptions))
@@ -70,13 +73,9 @@ class StatsStore:
     def __init__(self, ws: Workspace, source: Model, recipe: Recipe) -> None:
         self._ws, self._source, self._compute = ws, source, recipe.view(Compute)
         self._parts: list[Stats] = []
-        paths = {
-            name: path.absolute()
-            for name in ("calib", "classes", "images", "targets", "tokenizer")
-            if (path := getattr(recipe, name)) and str(path) not in recipe.held_data
-        }
-        # The options that open the calibration data again, from any working folder.
-        self.origin = recipe_values(replace(recipe, **paths), "calib", "data")
+        # The options that open the calibration data again.
+        self.origin = in_every_string(path_remover(named_paths(recipe)), recipe_values(recipe, "calib", "data"))
+        ws.private.options[STATS] = full_data_paths(recipe, "calib")
 
     def collect(self, model: Model, observations: list[Observation], listener: Listener | None = None) -> list[Stats]:
         """Returns each part's statistics of the requested tensors only, whatever else earlier runs left in the file."""

@@ -28,6 +28,7 @@ from pipeline.quantization.planner import Planner, PlannerOptions
 from pipeline.quantization.replay import ReplayOptions, replay
 from pipeline.quantization.result import Quantized, missed_budgets
 from pipeline.quantization.sequence import select_passes
+from pipeline.release.privacy import public_model
 from pipeline.release.storage import duplicate
 from pipeline.release.workspace import Workspace
 from pipeline.speed.outlook import estimates_for_plan
@@ -116,7 +117,7 @@ def _write(ws: Workspace, source: Model, model: Model, plan: Plan, fitted: Fitte
     for finding in findings:
         if finding.severity != "error":
             log.warning("%s", finding)
-    save_model(written, ws.path(MODEL))
+    save_model(public_model(written), ws.path(MODEL))
     del written
     plan.arrays_digest = fitted.digest()
     if plan.arrays_digest:

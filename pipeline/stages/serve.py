@@ -28,6 +28,7 @@ from pipeline.data.sources import open_source
 from pipeline.qdq.prepare.opset import PER_CHANNEL_OPSET, raise_opset
 from pipeline.release.export_guard import note_exports, was_exported
 from pipeline.release.manifest import check_release
+from pipeline.release.privacy import public_model
 from pipeline.release.workspace import Workspace
 from pipeline.serving.deepstream_tail import check_parser_output, with_parser_output
 from pipeline.serving.labels_file import LABELS, labels_text
@@ -122,7 +123,7 @@ def _write_deepstream(release: OpenedRelease, folder: Path, recipe: Recipe) -> s
     write_atomic(folder / LABELS, labels_text(names, ";", "DeepStream"))
     exported = with_parser_output(model, task.head, size)
     check_parser_output(model, exported, task.head, feeds)
-    save_model(exported, folder / ONNX_FILE)
+    save_model(public_model(exported), folder / ONNX_FILE)
     shape = feeds[0][preprocessing.input_name].shape[1:]
     batch = max((bounds.max[0] for profile in deployment.profiles for bounds in profile.values()), default=rows)
     profile = {preprocessing.input_name: ShapeRange(min=(rows, *shape), opt=(batch, *shape), max=(batch, *shape))}

@@ -11,7 +11,7 @@ from pipeline.build.engine_file import read_engine
 from pipeline.build.record import load_build
 from pipeline.core.engine import BuildResult
 from pipeline.core.errors import InputError
-from pipeline.core.files import write_atomic
+from pipeline.core.files import hash_file, write_atomic
 from pipeline.core.graph.model_file import external_data, load_model
 from pipeline.core.options import DataOptions, EngineOptions, GateLimits, SpeedOptions
 from pipeline.core.output_folder import (
@@ -31,14 +31,16 @@ from pipeline.core.output_folder import (
 )
 from pipeline.core.plan import Plan
 from pipeline.core.recipe import VERIFY_OPTIONS, Recipe
-from pipeline.core.recipe_file import given_values, recipe_values
+from pipeline.core.recipe_file import full_data_paths, given_values, named_paths, recipe_values
 from pipeline.core.runtime.user_code import load_named
 from pipeline.core.samples import Source
 from pipeline.core.stats import load_stats
+from pipeline.data.classes import read_class_list
+from pipeline.data.forms import exists_here
 from pipeline.data.sources import open_source
-from pipeline.release.dependencies import hash_dependencies, recorded_path
 from pipeline.release.deployment import BuiltEngine, Deployment, describe_interface, save_deployment
 from pipeline.release.manifest import write_manifest
+from pipeline.release.privacy import public_report
 from pipeline.release.workspace import Workspace
 from pipeline.stages.build import withhold_engine
 from pipeline.stages.goals import goal_to_estimate
@@ -75,7 +77,7 @@ def verify_command(float_path: Path, candidate_path: Path, out: Path, recipe: Re
             check_interface(model, candidate.model)
         val, calib = open_source(recipe.val, model, data, "val"), None
         if recipe.calib and (
-            str(recipe.calib) in recipe.held_data or recipe.calib.exists()
+            str(recipe.calib) in recipe.held_data or exists_here(recipe.calib)
         ):  # a shared recipe may name data that this machine doesn't have
             calib = open_source(recipe.calib, model, data, "calib", labels=False)
         job = Verification(model, candidate.with_plan(val), val, calib, recipe.view(MeasureOptions))
@@ -130,9 +132,16 @@ def _verify(
         report, accuracy = _judge(ws, job, recipe, call, held_back, withheld)
     if withheld:
         job.candidate = replace(job.candidate, engine_path=None, build=withhold_engine(ws, withheld))
-    save_deployment(_deployment(ws, job, accuracy, report), ws.path(DEPLOY))
+    deployment = _deployment(ws, job, accuracy, report)
+    if recipe.classes and len(names := read_class_list(recipe.classes)) == len(deployment.classes):
+        deployment.classes = list(names)  # in place of the metadata's
+    save_deployment(deployment, ws.path(DEPLOY))
     with ws.times.of("report"):
-        _stage_release(ws, report, job.candidate, recipe.plugin)
+        files = (call.float_path, call.candidate_path, job.candidate.model_path, job.candidate.engine_path, ws.out)
+        shown = public_report(report, [*filter(None, files), *named_paths(recipe)])
+        _stage_release(ws, shown, job.candidate, recipe.plugin)
+        _stage_private_part(ws, report, recipe)
+    report.folder, report.files, report.last_good, report.page = shown.folder, shown.files, shown.last_good, shown.page
     report.times = ws.times
     return report
 
@@ -150,7 +159,9 @@ def _judge(
     elif recipe.metric is not None:
         accuracy = job.simulate(recipe.metric)  # nor can a key cover all that a user's code reads
     else:
-        accuracy = ws.cached("verify", [key, job.on_integer_kernels and platform.node()], job.simulate, Accuracy)
+        accuracy = ws.cached(
+            "verify", [key, job.on_integer_kernels and platform.node()], job.simulate, Accuracy, private=True
+        )
     calib = job.calib and [job.calib.fingerprint(), job.calib.sample_names(), job.calib.skipped]
     speed, plan = recipe.view(SpeedOptions), job.candidate.plan
     goal = goal_to_estimate(recipe, plan)
@@ -180,7 +191,7 @@ def _deployment(ws: Workspace, job: Verification, accuracy: Accuracy, report: Re
     def place(path: Path | None) -> str | None:
         if path is None:
             return None
-        name = path.name if path == ws.path(path.name) else recorded_path(ws.out, path)
+        name = ws.recorded_path(path)
         return name.removesuffix(REJECTED_SUFFIX)
 
     model, plan = candidate.model or job.float_model, candidate.plan
@@ -225,9 +236,18 @@ def _stage_release(ws: Workspace, report: Report, candidate: Candidate, plugins:
         ws.reject_engines()
     files = {name: digest for name, digest in ws.contents().items() if name != MANIFEST}
     needed = [*_model_files(ws, candidate, files), *_plugin_files(ws, plugins)]
-    dependencies = {name: digest for name, digest in hash_dependencies(ws.out, needed).items() if name not in files}
+    recorded = {ws.recorded_path(path): path for path in needed}
+    dependencies = {name: hash_file(recorded[name]) for name in sorted(recorded) if name not in files}
     write_manifest(ws.path(MANIFEST), report, files, dependencies)
     report.folder, report.files, report.last_good = ws.out, sorted([*files, MANIFEST]), ws.out / LAST_GOOD
+
+
+def _stage_private_part(ws: Workspace, report: Report, recipe: Recipe) -> None:
+    ws.private.options[MANIFEST] = full_data_paths(recipe, "val")
+    if report.evaluation.worst:
+        from pipeline.verify.report.samples_page import samples_page
+
+        ws.private.samples_page = samples_page(report)
 
 
 def _model_files(ws: Workspace, candidate: Candidate, files: dict[str, str]) -> list[Path]:

@@ -8,6 +8,7 @@ from pipeline import InputError, run, verify_model
 from pipeline.calibrators.observe import observe
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.options import DataOptions
+from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.recipe import Recipe
 from pipeline.data.sources import open_source
 from pipeline.data.text_tables import read_text_rows
@@ -83,7 +84,9 @@ def test_a_classifier_runs_from_tables_alone(shape, text):
     assert report.passed and report.quantization.share > 0.9, report.summary()
     assert (report.evaluation.metric.name, report.evaluation.metric.candidate) == ("top-1", 100)
     assert "profile" not in [check.name for check in report.warnings]  # the longest text is longer than any calibrated
-    assert report.evaluation.worst[0].text in (text / "out/report.html").read_text()
+    sentence = report.evaluation.worst[0].text
+    assert sentence in (text / "out" / SAMPLES_PAGE).read_text()
+    assert not any(sentence.encode() in (text / "out" / name).read_bytes() for name in report.files)
 
 
 def test_padding_is_left_out_of_the_statistics(text):

@@ -12,6 +12,7 @@ import pytest
 from pipeline.cli.check import check_command
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.graph.model_file import load_model
+from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.recipe_file import make_recipe
 from pipeline.data.sources import open_source
 from pipeline.demo.dataset import write_demo
@@ -265,6 +266,8 @@ def test_odd_names_stay_text_in_every_report(demo, tmp_path):
     assert all(address.startswith("data:image/") for address in page.addresses)
     for text in (f"Class {shown}2 is lost", report.diagnosis.node.replace(odd, shown), model.name, "<i>&scene_"):
         assert text in page.text
+    samples = Page((out / SAMPLES_PAGE).read_text(encoding="utf-8"))
+    assert not {"script", "i", "link", "a"} & set(samples.tags) and "<i>&scene_" in samples.text
     suite = ElementTree.parse(out / "junit.xml").find("testsuite")
     assert suite.get("name") == model.name
     assert int(suite.get("failures")) == len(suite.findall("testcase/failure")) == len(report.failures)

@@ -10,6 +10,7 @@ from sklearn.metrics import jaccard_score
 
 from pipeline import InputError, run, verify_model
 from pipeline.core.graph.model_file import load_model
+from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.verify.measure import bootstrap
 from tests.graphs import Net
@@ -84,7 +85,7 @@ def test_miou_is_scikit_learns_and_a_shifted_class_fails(ending, scenes):
     expected = 100 * jaccard_score(masks()[scored], found[scored], average=None)
     assert good.passed and good.evaluation.metric.reference == pytest.approx(expected.mean(), abs=1e-6)
     assert [each.reference for each in good.evaluation.classes] == pytest.approx(expected, abs=1e-6)
-    assert 'class="over"' in (scenes / "out/report.html").read_text()
+    assert 'class="over"' in (scenes / "out" / SAMPLES_PAGE).read_text()
     for val, options in (("set/images", {}), ("plain", {"task": "semantic"})):
         assert judged(scenes, model, scenes / "q.onnx", val, **options).passed
         bad = judged(scenes, model, segmenter(scenes / "bad.onnx", (2, 0, 0), ending), val, **options)
@@ -147,7 +148,7 @@ def test_psnr_is_scikit_images(white, side, scenes):
     report = judged(scenes, model, candidate, "plain/inputs", targets=scenes / "clean", task="restore")
     assert report.passed and report.evaluation.metric.reference == pytest.approx(np.mean(expected), abs=1e-6)
     assert all(each.combined for each in (report.evaluation.metric, report.evaluation.secondary[0]))
-    assert "Improvement" in report.summary() and 'class="pixels"' in (scenes / "out/report.html").read_text()
+    assert "Improvement" in report.summary() and 'class="pixels"' in (scenes / "out" / SAMPLES_PAGE).read_text()
     assert report.evaluation.layout.endswith(f"from 0 to {white}")
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from pipeline import verify_model
+from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.tasks.detection.oriented import corner_points, oriented_iou, oriented_nms
 from tests.squares import export, write_scenes
 
@@ -64,4 +65,4 @@ def test_a_wrong_angle_fails_with_labels_and_without(val, final, tmp_path):
     )
     assert (good.evaluation.task, good.passed, mirrored.passed) == ("obb", True, False)
     assert "rotated mAP" in good.evaluation.metric.name and good.evaluation.metric.reference == pytest.approx(100)
-    assert "<polygon" in (tmp_path / "out/report.html").read_text()
+    assert "<polygon" in (tmp_path / "out" / SAMPLES_PAGE).read_text()

@@ -1,26 +1,19 @@
 """report.html: one file, with no script and nothing to fetch."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-
-import jinja2
-from markupsafe import Markup, escape
 
 from pipeline.core.graph.operators import WEIGHTED_OPS
+from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.plan import NodePlan, Plan, Sensitivity
 from pipeline.core.sqnr import to_decibels
 from pipeline.core.stats import Stats, pooled
-from pipeline.core.wording import counted, printable
 from pipeline.verify.engine.audit import NodeAudit
-from pipeline.verify.figures import QUOTED_COMMAND, decibels, figure
 from pipeline.verify.report import charts
-from pipeline.verify.report.pictures import picture
 from pipeline.verify.report.schema import BASES, EVIDENCE, RELATIVE_BASES, Report
+from pipeline.verify.report.templates import page_template
 
-HISTOGRAMS, WORST_SAMPLES, WORST_CLASSES = 6, 4, 8  # chosen to keep the page short
-FLAG = re.compile(r"(?<= )--[a-z][a-z0-9-]*")
+HISTOGRAMS, WORST_CLASSES = 6, 8  # chosen to keep the page short
 MAX_ROWS = 2000  # chosen: a browser lays out a longer table slowly, and plan.json has them all
 
 
@@ -53,7 +46,7 @@ def html_report(report: Report, plan: Plan | None, stats: Stats | None) -> str:
     layers = [row for row in rows if row.node.op in WEIGHTED_OPS or row.node.macs]
     numbered = {row.name for row in layers}
     evaluation, recipe = report.evaluation, report.recipe
-    return _template().render(
+    return page_template("report.html.jinja").render(
         report=report,
         evaluation=evaluation,
         evidence=EVIDENCE,
@@ -68,34 +61,9 @@ def html_report(report: Report, plan: Plan | None, stats: Stats | None) -> str:
         other_nodes=[row for row in rows if row.name not in numbered],
         max_rows=MAX_ROWS,
         histograms=list(_histograms(report, plan, stats)) if plan and stats else [],
-        worst=[(sample, picture(sample.image)) for sample in evaluation.worst[:WORST_SAMPLES]],
+        worst=evaluation.worst,
+        samples_page=SAMPLES_PAGE,
     )
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
-    )
-    environment.filters.update(
-        figure=figure,
-        counted=counted,
-        prose=_prose,
-        decibels=lambda value: "" if value is None else decibels(value),
-        noise=lambda share: decibels(to_decibels(share)),
-        percent=lambda share, digits=2: f"{share:.{digits}%}",
-    )
-    return environment.get_template("report.html.jinja")
-
-
-def _prose(text: str) -> Markup:
-    """Escapes the text, and marks up trt-pipeline commands and flags as code."""
-    with_commands = QUOTED_COMMAND.sub(r"<code>\1</code>", escape(printable(text)))
-    return Markup(FLAG.sub(r"<code>\g<0></code>", with_commands))
 
 
 def _row(name: str, node: NodePlan, plan: Plan, report: Report) -> NodeRow:

@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
+from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.wording import printable
 from pipeline.verify.figures import QUOTED_COMMAND
 from pipeline.verify.findings import Check
@@ -35,6 +36,8 @@ def markdown_summary(report: Report) -> str:
     if passed := [check for check in report.checks if check.status == "pass"]:
         blocks += [f"<details><summary>{len(passed)} checks passed</summary>", _checks(report, passed), "</details>"]
     blocks += [f"Note: {_text(note)}" for note in report.notes]
+    if report.evaluation.worst:
+        blocks.append(f"The samples that differ most are in `{SAMPLES_PAGE}`, on the machine that ran the gate.")
     return "\n\n".join(blocks) + "\n"
 
 

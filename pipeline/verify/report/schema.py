@@ -10,6 +10,7 @@ from pydantic import Field, InstanceOf
 from pipeline.build.profiles import describe
 from pipeline.core.engine import Profile
 from pipeline.core.formats import Record, load_record
+from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.plan import Search
 from pipeline.core.recipe import Evidence
 from pipeline.core.runtime.timing import StageTimes
@@ -211,6 +212,8 @@ class Report(Findings):
         lines += self.times.facts()
         if self.folder:
             lines.append(("Files", f"{self.folder}: {', '.join(self.files)}"))
+        if self.folder and self.evaluation.worst:
+            lines.append(("Samples", f"{self.folder / SAMPLES_PAGE}: those that differ most; no part of the release"))
         if self.last_good and self.last_good.is_dir() and not self.passed:
             lines.append(("Last good", str(self.last_good)))
         width = max(len(printable(label)) for label, _ in lines)
