@@ -57,3 +57,9 @@ def test_an_fp16_source_is_fp32_inside():
     net = Net()
     x = net.op("Conv", net.input(dtype=np.float16), net.const(net.kernel(), np.float16), pads=[1] * 4)
     assert prepared_ops(net.output(x, MAP, np.float16), 0.01) == ["Cast", "Conv", "Cast"]
+
+
+def test_axes_that_share_a_placeholder_name_are_untied():
+    net = Net()
+    net.output(net.linear(net.input(shape=("?", "?", 32))), ["?", "?", 32])
+    assert prepare(net.model()).model.inputs[0].shape == (None, None, 32)

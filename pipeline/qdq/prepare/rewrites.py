@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pipeline.core.errors import InputError
+from pipeline.core.graph.axis_names import with_independent_axes
 from pipeline.core.graph.model import Model
 from pipeline.qdq.prepare.fold import fold_constants, fold_into_layers
 from pipeline.qdq.prepare.matmuls import as_matmuls
@@ -41,6 +42,7 @@ def _fold_into_layers(prepared: Prepared) -> Prepared:
 REWRITES: dict[str, tuple[Rewrite, Callable[[Wanted], bool]]] = {
     "strip-qdq": (_strip_qdq, _always),
     "fp32": (of_model(to_fp32), _always),
+    "independent-axes": (of_model(with_independent_axes), _always),
     "opset-13": (of_model(partial(raise_opset, opset=13)), lambda wanted: wanted.opset < HALF_AND_FP8_OPSET),
     "opset-19": (of_model(partial(raise_opset, opset=19)), lambda wanted: wanted.opset >= HALF_AND_FP8_OPSET),
     "fold-constants": (of_model(fold_constants), _always),
