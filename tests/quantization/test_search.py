@@ -1,9 +1,14 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import pipeline
 from pipeline.core.graph.model_file import load_model
+from pipeline.core.options import SearchBudget
+from pipeline.core.recipe_file import make_recipe
 from pipeline.qdq.grid import Grid
+from pipeline.quantization.passes.budget import with_margin
 from pipeline.verify.measure.judge import Judgement
 from tests.graphs import MAP, Net
 from tests.quantizing import Job
@@ -173,3 +178,33 @@ def test_a_topk_tail_changes_nothing_before_it(tmp_path):
     assert dense.search.measure == "estimated mAP50-95 kept"
     assert (dense.quantizers, dense.search.reached) == (selecting.quantizers, selecting.search.reached)
     assert dense.nodes.items() <= selecting.nodes.items()
+
+
+@pytest.mark.parametrize(("uncertainty", "aim"), [(0, 0.99), (0.0004, 0.9904), (0.1, 0.9915)])
+def test_the_search_aims_one_standard_error_above_the_budget_within_a_limit(uncertainty, aim):
+    budget = make_recipe().view(SearchBudget)
+    assert with_margin(budget, SimpleNamespace(uncertainty=uncertainty)).retention == pytest.approx(aim)
+
+
+def test_a_missed_budget_fits_thresholds_to_the_outputs_at_no_cost_in_time(tmp_path):
+    job = peak_job(tmp_path, peaks_matter=False)
+    first, fitted = job.quantize("first", min_retention=0), job.quantize("fitted", min_retention=0.99999)
+    assert fitted.plan.quantizers["activation:x"].method == "output error" and not fitted.plan.search.steps
+    assert job.sqnr(fitted) > job.sqnr(first) + 3
+
+
+def test_an_offset_is_a_move_of_the_search_and_spares_a_layer_from_float(tmp_path):
+    net = Net()
+    net.output(net.conv(net.silu(net.silu(net.silu(net.input())))))
+    job = Job(net, tmp_path, lambda: {"x": net.rng.standard_t(3, MAP).astype(np.float32)})
+    plan = job.quantize(min_retention=0.9999).plan
+    offsets = [step.group for step in plan.search.steps if step.action == "offset"]
+    assert plan.search.met and any(plan.quantizers[name].offsets for name in offsets if name in plan.quantizers)
+    assert not job.quantize("without", min_retention=0.9999, without="offsets").plan.search.met
+
+
+def test_boxes_are_decoded_in_fp32_only_in_the_kernel_that_writes_the_output(tmp_path):
+    net = dense_detector(selects=False)
+    net.output(net.op("Mul", net.outputs.pop().name, net.const([[2]] * 4 + [[1]] * 2), name="to_pixels"))
+    nodes = Job(net, tmp_path).quantize(effort="fast").plan.nodes
+    assert [name for name, node in nodes.items() if node.precision == "fp32"] == ["to_pixels"]

@@ -67,6 +67,7 @@ def test_a_failed_verdict_fails_and_editing_it_does_not_help(tmp_path):
     [
         ("report.json", load_report),
         ("report-2.json", load_report),
+        ("report-3.json", load_report),
         ("manifest.json", load_manifest),
         ("manifest-2.json", load_manifest),
     ],

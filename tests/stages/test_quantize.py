@@ -109,6 +109,14 @@ def test_version_2_files_still_replay(tmp_path):
     assert sqnr(load_model(stored / "model.int8.onnx"), load_model(tmp_path / "model.int8.onnx"), [feed]) > 100
 
 
+def test_version_3_files_still_replay(tmp_path):
+    stored = STORED.with_name("quantized-3")
+    plan = pipeline.quantize(stored / "model.float.onnx", plan=stored / "plan.json", out=tmp_path).plan
+    assert plan.goal.trt_version == "rtx" and plan.rewrites == ["opset-19", "fold-into-layers"]
+    feed = {"x": np.random.default_rng(0).standard_normal((1, 16, 8, 8), np.float32)}
+    assert sqnr(load_model(stored / "model.int8.onnx"), load_model(tmp_path / "model.int8.onnx"), [feed]) > 100
+
+
 def test_methods_switch_without_running_the_data_again(job, monkeypatch):
     assert execute(["calibrate", str(job.model), "--calib", str(job.calib), "--out", str(job.folder / "out")]) == 0
     monkeypatch.setattr(observe, "_ObserveShard", None)
