@@ -76,6 +76,11 @@ class BuildResult(Record):
         return self.engine is not None
 
     @property
+    def withheld(self) -> bool:
+        """Whether the engine served for the audit alone, and is not shipped."""
+        return self.engine is None and self.backend != "simulate"
+
+    @property
     def builder(self) -> str:
         """The builder's name and version for messages, such as "TensorRT 10.3.0"."""
         return f"{BACKEND_TITLES[self.backend]} {self.version}".strip()

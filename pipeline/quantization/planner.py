@@ -63,7 +63,8 @@ class Planner:
         states = []
         for kind in kinds[:1] if prepared.trained else kinds:
             plan = planner._placed(prepared, evaluator, estimator, kind)
-            states.append(QuantizationState(planner, evaluator, estimator, plan, Observed(model), "fp16" in precisions))
+            allowed = [each for each in precisions if each in (kind, "fp16")]
+            states.append(QuantizationState(planner, evaluator, estimator, plan, Observed(model), allowed))
         return _fastest(states) if len(states) > 1 else _finished(states[0])
 
     def _placed(self, prepared: Prepared, evaluator: Evaluator, estimator: Estimator, kind: Precision) -> Plan:

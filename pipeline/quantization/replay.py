@@ -73,12 +73,7 @@ def _check_options(plan: Plan, path: Path, options: ReplayOptions) -> None:
     """Refuses options that contradict the plan. The recipe that made the plan may come with it."""
     for name, flag, given, planned in (
         ("float_type", "--float", options.float_type, plan.float_type),
-        (
-            "precision",
-            "--precision",
-            options.precision,
-            plan.quantized_precision if plan.quantizers else plan.float_type,
-        ),
+        ("precision", "--precision", options.precision, plan.shipped_precision),
         ("target", "--target", load_target(options.target).name, plan.target.name),
     ):
         if name in options.given_options and given not in (planned, "auto"):

@@ -1,11 +1,12 @@
 """The state that the quantization passes work on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from pipeline.core.graph.model import Model
 from pipeline.core.options import Budget
-from pipeline.core.plan import Plan, Quantizer
+from pipeline.core.plan import Plan, Precision, Quantizer
 from pipeline.core.recipe import Override
 from pipeline.core.samples import Arrays
 from pipeline.core.speed_records import TriedPlan
@@ -56,7 +57,7 @@ class QuantizationState:
     estimator: Estimator
     plan: Plan
     observed: Observed
-    may_stay_float: bool  # nothing is quantized, if that is faster within the budget
+    precisions: Sequence[Precision]  # the plan's own, and "fp16" if that may ship where it is faster within the budget
     fitted: Fitted = field(default_factory=Fitted)
     fold_fits: list[Fitted] = field(default_factory=list)  # weights fitted without the batches of each fold
     overrides: dict[str, Override] = field(default_factory=dict)  # by quantizer

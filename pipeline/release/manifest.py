@@ -115,7 +115,9 @@ def check_release(folder: Path, evidence: Evidence = "simulated", optional: Coll
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give one that `run` or `verify` wrote.")
     if not (folder / MANIFEST).is_file():
-        return ReleaseCheck(folder, None, [f"There is no {MANIFEST}: nothing here has a verdict. Run `verify`."])
+        inside = [str(path.parent) for path in sorted(folder.glob(f"*/{MANIFEST}")) if path.parent.name != LAST_GOOD]
+        remedy = f"Give one of the releases inside it: {', '.join(inside)}" if inside else "Run `verify`"
+        return ReleaseCheck(folder, None, [f"There is no {MANIFEST}: nothing here has a verdict. {remedy}."])
     manifest = load_manifest(folder / MANIFEST)
     files = {name: digest for name, digest in manifest.files.items() if is_plain_name(name)}
     problems = [f"{name} is missing." for name in manifest.files if name not in files]

@@ -17,7 +17,8 @@ PARSER_LIBRARY = "nvdsinfer_custom_impl_Yolo/libnvdsinfer_custom_impl_Yolo.so"
 COLOR_FORMATS = {"rgb": 0, "bgr": 1, "gray": 2}
 # maintain-aspect-ratio and symmetric-padding
 SCALINGS = {"letterbox": (1, 1), "top-left": (1, 0), "stretch": (0, 0)}
-INT8_MODE, DETECTOR, FULL_FRAMES, BILINEAR, WITH_NMS, WITHOUT_NMS = 1, 0, 1, 1, 2, 4
+NETWORK_MODES = {"fp32": 0, "int8": 1, "fp16": 2, "fp8": 2}  # nvinfer has none for FP8
+DETECTOR, FULL_FRAMES, BILINEAR, WITH_NMS, WITHOUT_NMS = 0, 1, 1, 2, 4
 
 
 def as_nvinfer_prepares(preprocessing: Preprocessing | None) -> Preprocessing:
@@ -38,7 +39,7 @@ def as_nvinfer_prepares(preprocessing: Preprocessing | None) -> Preprocessing:
     return replace(preprocessing, pad=0)
 
 
-def nvinfer_config(preprocessing: Preprocessing, task: Detect, classes: int, batch: int) -> str:
+def nvinfer_config(preprocessing: Preprocessing, task: Detect, classes: int, batch: int, precision: str) -> str:
     """Returns the config's text. nvinfer computes net-scale-factor * (pixel - offset)."""
     keeps_ratio, is_centred = SCALINGS[preprocessing.resize]
     sides = (preprocessing.height, preprocessing.width)
@@ -49,7 +50,7 @@ def nvinfer_config(preprocessing: Preprocessing, task: Detect, classes: int, bat
         "model-engine-file": ENGINE_FILE,
         "labelfile-path": LABELS,
         "batch-size": batch,
-        "network-mode": INT8_MODE,
+        "network-mode": NETWORK_MODES[precision],
         "network-type": DETECTOR,
         "process-mode": FULL_FRAMES,
         "infer-dims": ";".join(map(str, (len(preprocessing.mean), *sides))),

@@ -14,12 +14,14 @@ from pipeline.core.graph.model_file import load_model
 from pipeline.core.locations import located, private_options
 from pipeline.core.options import DataOptions, PreprocessOptions, TaskHints
 from pipeline.core.output_folder import BUILD_RECORD, DEPLOY, MANIFEST, MODEL, PLAN, REPORT, STEPS
+from pipeline.core.plan import Plan
 from pipeline.core.plan_file import load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.samples import Arrays, Batch
 from pipeline.data.classes import metadata_names, read_class_list
 from pipeline.data.forms import PREPROCESSING_OPTIONS
 from pipeline.data.preprocess import changed_options, preprocessing_for
+from pipeline.qdq.read.stored_plan import plan_beside
 from pipeline.release.deployment import Deployment, describe_interface, load_deployment
 from pipeline.release.manifest import check_release
 from pipeline.release.storage import read_record
@@ -48,6 +50,12 @@ class OpenedRelease:
         """The quantized model."""
         path = self.deployment.model and located(self.folder, self.deployment.model)
         return load_model(path) if path and path.is_file() else None
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """The plan that the model was written from."""
+        path = self.deployment.model and located(self.folder, self.deployment.model)
+        return plan_beside(path, self.model) if path and self.model else None
 
     @property
     def engine(self) -> Path | None:

@@ -20,6 +20,7 @@ from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.data.feeds import as_input_type, check_numeric, fits, to_numpy, wrong_shape
 from pipeline.data.given_images import rgb_images
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
+from pipeline.qdq.write.render import as_computed
 from pipeline.serving.opening import OpenedRelease, recognized_task, stored_task
 from pipeline.serving.results import Prediction, result_of
 from pipeline.tasks.consensus import is_blank
@@ -176,4 +177,5 @@ def _simulation(release: OpenedRelease, reason: str) -> OnnxRunner:
             release.model, "ONNX Runtime, with its integer kernels", integer_kernels=True, fresh_noise=True
         )
     log.warning("Simulating on ONNX Runtime: %s", reason)
-    return OnnxRunner(with_fp16_rounding(before_plugins(release.model)), "simulation on ONNX Runtime", fresh_noise=True)
+    model = as_computed(release.model, release.plan) if release.plan else release.model
+    return OnnxRunner(with_fp16_rounding(before_plugins(model)), "simulation on ONNX Runtime", fresh_noise=True)

@@ -50,7 +50,7 @@ def write_triton(release: OpenedRelease, folder: Path) -> str:
         if len(deployment.profiles) > 1:
             config.instance_group.add(profile=map(str, range(len(deployment.profiles))))
         save_model(public_model(model), home / MODEL)
-        write_atomic(home / BUILD_SCRIPT, build_script(model, MODEL, "1/model.plan", deployment.profiles))
+        write_atomic(home / BUILD_SCRIPT, build_script(model, release.plan, MODEL, "1/model.plan", deployment.profiles))
         rebuild = f"On the server, `sh {name}/{BUILD_SCRIPT}` builds it from {MODEL}."
         if release.engine and engine and engine.backend == "tensorrt":
             write_atomic(home / "1" / "model.plan", read_engine(release.engine).engine)

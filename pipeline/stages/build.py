@@ -35,6 +35,7 @@ from pipeline.core.plan import Plan
 from pipeline.core.plan_file import load_plan
 from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.progress import log
+from pipeline.core.speed_records import GpuSheet
 from pipeline.core.target import load_target
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.read.stored_plan import plan_beside
@@ -114,7 +115,7 @@ def _build_stage(
     else:
         options, shapes = recipe.view(BuilderOptions), recipe.view(ProfileOptions)
         if plan:
-            options, shapes = _for_goal(options, shapes, model, plan)
+            options, shapes = _for_goal(options, shapes, model, plan, load_gpu(recipe.gpu[0]) if recipe.gpu else None)
         job = BuildJob(model, plan or read_plan(model), backend, options, path if plan else None)
         seen = seen_shapes(model, plan, recipe.view(PreprocessOptions))
         profiles = profiles_for(model, shapes, seen)
@@ -140,12 +141,12 @@ def _build_stage(
 
 
 def _for_goal(
-    options: BuilderOptions, shapes: ProfileOptions, model: Model, plan: Plan
+    options: BuilderOptions, shapes: ProfileOptions, model: Model, plan: Plan, named: GpuSheet | None
 ) -> tuple[BuilderOptions, ProfileOptions]:
     """Returns the options with the plan's GPU and batch, where the builder's defaults would miss those."""
-    goal = plan.goal
-    if goal.gpu and goal.gpu.capability == RTX_FLOAT_ONLY and not plan.int8_share and not options.compute_capability:
-        options = replace(options, compute_capability=(goal.gpu.compute_capability,))
+    goal, gpu = plan.goal, named or plan.goal.gpu
+    if gpu and gpu.capability == RTX_FLOAT_ONLY and not plan.int8_share and not options.compute_capability:
+        options = replace(options, compute_capability=(gpu.compute_capability,))
     usual = batch_of(model, {name: seen[1] for name, seen in plan.input_shapes.items()})
     if shapes.batch is None and goal.batch != usual:
         shapes = replace(shapes, batch=goal.batch)

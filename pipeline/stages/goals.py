@@ -4,7 +4,7 @@ from pipeline.build import machine
 from pipeline.build.backend_choice import RTX_FLOAT_ONLY, rtx_covers
 from pipeline.build.runtime import installed_version
 from pipeline.core.errors import InputError
-from pipeline.core.plan import Plan, Precision
+from pipeline.core.plan import QUANTIZED, Plan, Precision
 from pipeline.core.recipe import Recipe, TrtVersion
 from pipeline.core.speed_records import Goal, GpuSheet, trt_title
 from pipeline.core.target import load_target
@@ -26,7 +26,7 @@ def goal_for(recipe: Recipe) -> Goal:
         raise InputError("--precision fp16 runs the layers in FP16, and --float fp32 in FP32. Drop one of the two.")
     goal = _goal(recipe, needs_fp8=recipe.precision == "fp8")
     goal.float_type = recipe.float_type or "fp16"
-    if problem := _why_impossible(goal, recipe):
+    if problem := _why_impossible(goal, recipe.precision, bool(recipe.gpu)):
         raise InputError(f"{problem}. Change --gpu, --trt-version or --precision.")
     return goal
 
@@ -35,12 +35,18 @@ def goal_to_estimate(recipe: Recipe, plan: Plan | None) -> Goal:
     """Returns where a finished model's time is estimated: as the options say, and otherwise as it was planned."""
     if len(recipe.gpu) > 1:
         raise InputError("A finished model is judged for one GPU. Give --gpu once.")
-    if plan is None or plan.goal.gpu is None:
-        return _goal(recipe, needs_fp8=plan is not None and "fp8" in plan.precisions)
-    goal = plan.goal.model_copy()
-    if recipe.gpu:
-        goal.gpu, goal.assumed = load_gpu(recipe.gpu[0]), False
-    goal.trt_version, goal.batch = recipe.trt_version or goal.trt_version, recipe.batch or goal.batch
+    if plan is None:
+        return _goal(recipe, needs_fp8=False)
+    precision = next((kind for kind in QUANTIZED if kind in plan.precisions), None)
+    if plan.goal.gpu is None:
+        goal = _goal(recipe, needs_fp8=precision == "fp8")
+    else:
+        goal = plan.goal.model_copy()
+        if recipe.gpu or (goal.assumed and precision == "fp8" and not plan.goal.gpu.fp8_tflops):
+            goal.gpu, goal.assumed = _gpu(recipe, needs_fp8=precision == "fp8")
+        goal.trt_version, goal.batch = recipe.trt_version or goal.trt_version, recipe.batch or goal.batch
+    if (recipe.gpu or recipe.trt_version) and (problem := _why_impossible(goal, precision, not goal.assumed)):
+        raise InputError(f"{problem}. Change --gpu or --trt-version, or quantize the float model for them.")
     return goal
 
 
@@ -81,15 +87,15 @@ def _is_float_only(goal: Goal) -> bool:
     return goal.gpu is not None and goal.trt_version == "rtx" and goal.gpu.capability == RTX_FLOAT_ONLY
 
 
-def _why_impossible(goal: Goal, recipe: Recipe) -> str | None:
+def _why_impossible(goal: Goal, precision: str | None, is_named: bool) -> str | None:
     assert goal.gpu is not None
     gpu, runtime = goal.gpu, trt_title(goal.trt_version)
-    if recipe.precision == "fp8" and not has_fp8(goal):
+    if precision == "fp8" and not has_fp8(goal):
         return f"There is no FP8 on {gpu.title} with {runtime}"
-    if not recipe.gpu:  # this machine may be another than the one that will serve
+    if not is_named:  # this machine may be another than the one that will serve
         return None
     if _is_float_only(goal):
-        return f"{runtime} runs no Conv in INT8 on {gpu.title}" if recipe.precision == "int8" else None
+        return f"{runtime} runs no Conv in INT8 on {gpu.title}" if precision == "int8" else None
     is_too_new = goal.trt_version == "8.6" and gpu.capability >= FIRST_AFTER_8_6
     if is_too_new or (goal.trt_version == "rtx" and not rtx_covers(gpu.capability)):
         return f"{runtime} does not run on {gpu.title}"

@@ -128,8 +128,9 @@ def _write_deepstream(release: OpenedRelease, folder: Path, recipe: Recipe) -> s
     batch = max((bounds.max[0] for profile in deployment.profiles for bounds in profile.values()), default=rows)
     profile = {preprocessing.input_name: ShapeRange(min=(rows, *shape), opt=(batch, *shape), max=(batch, *shape))}
     profiles = [] if model.inputs[0].static_shape else [profile]
-    write_atomic(folder / BUILD_SCRIPT, build_script(exported, ONNX_FILE, ENGINE_FILE, profiles))
-    write_atomic(folder / NVINFER_CONFIG, nvinfer_config(preprocessing, task, len(names), batch))
+    write_atomic(folder / BUILD_SCRIPT, build_script(exported, release.plan, ONNX_FILE, ENGINE_FILE, profiles))
+    precision = release.plan.shipped_precision if release.plan else "int8"
+    write_atomic(folder / NVINFER_CONFIG, nvinfer_config(preprocessing, task, len(names), batch, precision))
     return (
         f"a DeepStream config, labels and model. {_gate_again(release, task, preprocessing, folder, recipe)} "
         f"On the server, run `sh {BUILD_SCRIPT}`, and build DeepStream-Yolo's parser beside it."

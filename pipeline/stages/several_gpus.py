@@ -38,7 +38,7 @@ class Releases(Generic[Result]):
 def recipes_by_folder(out: Path, recipe: Recipe) -> dict[Path, Recipe]:
     """Returns the recipe for each output folder: `out` itself, unless there are several GPUs."""
     if len(recipe.gpu) < 2:
-        return {out: recipe}
+        return {out: _with_own_baseline(recipe)}
     if recipe.tune or recipe.plan:
         flag = "--tune times plans on this machine's GPU" if recipe.tune else "--plan replays one plan"
         raise InputError(f"{flag}, and --gpu is given {len(recipe.gpu)} times. Give it once.")
@@ -50,13 +50,22 @@ def recipes_by_folder(out: Path, recipe: Recipe) -> dict[Path, Recipe]:
     for gpu in recipe.gpu:
         own = replace(recipe, gpu=(gpu,))
         goal_for(own)
-        name = Path(gpu).stem if Path(gpu).suffix == ".toml" else Path(gpu).name
+        name = _folder_name(gpu)
         if any(folder.name.lower() == name.lower() for folder in recipes):
             raise InputError(f"Two of --gpu would share the folder {out / name}. Drop one, or rename its file.")
-        if recipe.baseline and (recipe.baseline / name).is_dir():
-            own = replace(own, baseline=recipe.baseline / name)
-        recipes[out / name] = own
+        recipes[out / name] = _with_own_baseline(own)
     return recipes
+
+
+def _folder_name(gpu: str) -> str:
+    return Path(gpu).stem if Path(gpu).suffix == ".toml" else Path(gpu).name
+
+
+def _with_own_baseline(recipe: Recipe) -> Recipe:
+    """Returns the recipe with its GPU's release as the baseline, where that was made for several GPUs."""
+    if recipe.baseline and recipe.gpu and (folder := recipe.baseline / _folder_name(recipe.gpu[0])).is_dir():
+        return replace(recipe, baseline=folder)
+    return recipe
 
 
 def for_each_gpu(

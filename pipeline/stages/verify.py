@@ -71,6 +71,8 @@ def verify_command(float_path: Path, candidate_path: Path, out: Path, recipe: Re
         in_place = candidate_path.parent.resolve() == out.resolve() and recipe.backend != "simulate"
         candidate = open_candidate(candidate_path, in_place, recipe.view(EngineOptions))
         ws.add_inputs(candidate.model_path, candidate.engine_path)
+        if candidate.build and not candidate.engine_path:
+            ws.add_inputs(out / BUILD_RECORD)
         check_reference(model, candidate_path, candidate)
         check_folder(out, model, candidate_path, candidate)
         if candidate.model:
@@ -173,6 +175,15 @@ def _judge(
     findings = gather_findings(
         job, accuracy, inspection, call.float_path, ws.hash, held_back, why_not_executed, withheld
     )
+    build = job.candidate.build
+    if (
+        engine
+        and build
+        and build.backend == "tensorrt-rtx"
+        and not withheld
+        and (reason := why_unsuitable(build, goal))
+    ):
+        findings.engine_caveat = f"{reason}. Build one on that GPU."
     report = apply_gate(findings, limits, inspection.checks, baseline)
     report.recipe = recipe_values(recipe)
     report.diagnosis = blame_engine(report, limits)

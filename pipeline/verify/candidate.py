@@ -87,6 +87,8 @@ def _engine_beside(model_path: Path, options: EngineOptions) -> tuple[Path | Non
     """Returns the engine and build result of this ONNX file, if the hashes in build.json match."""
     path = model_path.with_name(BUILD_RECORD)
     record = load_build(path) if path.is_file() else None
+    if record and record.result.withheld and record.is_of(model_path):
+        return None, record.result
     if record is None or not record.result.engine:
         return None, None
     if not record.is_of(model_path):

@@ -39,18 +39,19 @@ def gather_findings(
         name = path.name.removesuffix(REJECTED_SUFFIX)
         return FileFacts(name=name, sha256=str(file_hash(path)), content=content.digest if content else None)
 
-    evidence: Evidence = "built" if engine else "simulated"
+    is_built = bool(engine or (build and build.withheld))
+    evidence: Evidence = "built" if is_built else "simulated"
     return Findings(
         evidence="executed" if accuracy.executed else evidence,
         float_model=facts(float_path, job.float_model),
         candidate=facts(candidate.model_path or engine, model),
         engine=facts(engine) if engine and not withheld else None,
         engine_caveat=_engine_caveat(candidate, withheld),
-        builder=build.builder if build and engine else None,
+        builder=build.builder if build and is_built else None,
         validation=_data_facts(job.val, held_back),
         calibration=_data_facts(job.calib) if job.calib else None,
         quantization=_quantization(plan, candidate.own) if plan else None,
-        audit=audit(plan, model, build.layers) if plan and model and build and engine else None,
+        audit=audit(plan, model, build.layers) if plan and model and build and is_built else None,
         probe=inspection.probe,
         notes=[*_notes(job, accuracy, held_back, why_not_executed), *inspection.notes],
         evaluation=accuracy.evaluation,
@@ -70,9 +71,10 @@ def _data_facts(source: Source, held_back: bool = False) -> DataFacts:
 
 
 def _quantization(plan: Plan, own: bool) -> Quantization:
-    in_float = "FP16" if own and "fp16" in plan.precisions else "candidate"
+    in_float = "FP16" if "fp16" in plan.precisions else "FP32"
     return Quantization(
-        precision="+".join(name.upper() for name in QUANTIZED if name in plan.precisions) or in_float,
+        precision="+".join(name.upper() for name in QUANTIZED if name in plan.precisions)
+        or (in_float if own else "candidate"),
         fell_back=own and bool(plan.quantizers) and not plan.int8_share,
         target=plan.target.name,
         share=plan.int8_share,
@@ -87,6 +89,8 @@ def _engine_caveat(candidate: Candidate, withheld: str | None) -> str:
     build, plan = candidate.build, candidate.plan
     if withheld:
         return f"None is shipped. One was built and audited, but {withheld}."
+    if build and build.withheld:
+        return build.note
     if not (build and build.built and plan and plan.goal.gpu):
         return ""
     built_by = "rtx" if build.backend == "tensorrt-rtx" else trt_generation(build.version)
@@ -110,7 +114,7 @@ def _notes(job: Verification, accuracy: Accuracy, held_back: bool, why_not_execu
             f"Simulation cannot run the plugin {listed(plugins)}: the tensors that enter it were compared, "
             f"and {unchecked} were not checked."
         )
-    if build and build.note:
+    if build and build.note and not build.withheld:
         notes.append(build.note if build.built else f"No engine was built: {build.note}")
     if why_not_executed:
         notes.append(f"The engine was not run: {why_not_executed}")

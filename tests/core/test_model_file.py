@@ -128,3 +128,12 @@ def test_depth_needs_no_recursion():
     for index in range(3000):
         net.nodes.append(helper.make_node("Neg", [x], [x := f"t{index}"]))
     assert len(Editor(net.output(x).model()).finish().extract([x]).nodes) == 3000
+
+
+def test_editing_a_model_leaves_it_as_it_was():
+    net = Net()
+    one = onnx.numpy_helper.from_array(np.ones(1, np.float32))
+    model = net.output(net.op("ConstantOfShape", net.op("Shape", net.input()), value=one)).model()
+    before = model.proto.SerializeToString()
+    Editor(model).finish()
+    assert model.proto.SerializeToString() == before

@@ -153,6 +153,32 @@ def test_bodies_are_quantized_built_and_replayed(make, float_type, tmp_path):
     assert again.model.read_bytes() == (tmp_path / "out/model.int8.onnx").read_bytes()
 
 
+def test_a_tensor_that_is_quantized_inside_and_outside_a_body_feeds_int8_convs_in_both(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    net = Net()
+    x = net.block(net.input())
+    outside = net.block(x)
+    first = net.op("Gather", net.op("Reshape", "x", net.ints([-1])), net.ints(0))
+    taken = net.op("Greater", first, net.const(-100))
+    branches = {f"{side}_branch": body(net, lambda: net.block(x)) for side in ("then", "else")}
+    pruned(net.output(net.op("Mul", net.op("If", taken, **branches), outside), MAP))
+    report = finished(net, tmp_path, float="fp32", effort="fast")
+    assert report.passed and report.audit.quantized_share == report.quantization.share, report.summary()
+
+
+@pytest.mark.parametrize("gpu", ["t4", "rtx3090"])
+def test_bodies_stay_fp16_where_int8_is_impossible_or_slower(tmp_path, gpu):
+    report = finished(looping(), tmp_path, gpu=gpu, trt_version="rtx", effort="fast", backend="simulate")
+    assert (report.quantization.precision, report.quantization.share) == ("FP16", 0)
+
+
+def test_fp8_after_a_loop_whose_shape_is_not_inferred(tmp_path):
+    net = looping()
+    net.output(net.conv(net.outputs.pop().name, name="after", weight=net.kernel()), MAP)
+    report = finished(net, tmp_path, precision="fp8", effort="fast", backend="simulate")
+    assert (report.quantization.precision, report.quantization.share) == ("FP8", 1)
+
+
 def test_a_loops_work_counts_once_for_each_iteration_and_can_be_pinned(tmp_path):
     report = finished(looping(), tmp_path, fp32=["conv1"], backend="simulate")
     assert (report.quantization.share, report.quantization.fallback_layers) == (0.25, ["conv1"])

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from functools import partial
 from xml.etree import ElementTree
 
 import numpy as np
@@ -19,7 +20,8 @@ from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.qdq.write.render import as_computed
 from pipeline.release.manifest import check_release
-from pipeline.stages.goals import goal_for, precisions_for
+from pipeline.speed.gpu import load_gpu
+from pipeline.stages.goals import goal_for, goal_to_estimate, precisions_for
 from tests.graphs import Net, small_cnn
 from tests.quantizing import Job, sqnr
 from tests.speed.test_estimates import chain
@@ -255,3 +257,64 @@ def test_no_input_overflows_a_conv_with_one_weight_scale(tmp_path, no_gpu):
     conv = model.node["conv0"].output[0]
     (sums,) = OnnxRunner(model.extract([conv])).infer({"x": np.full((1, 256, 8, 8), -1e4, np.float32)}).values()
     assert conv != "conv0_out" and np.isfinite(sums).all() and np.abs(sums).max() > 3e4
+
+
+@pytest.mark.parametrize(
+    ("made", "given", "words"),
+    [
+        ({"precision": "fp8"}, {"gpu": "t4"}, "no FP8 on Tesla T4"),
+        ({"precision": "fp8"}, {"trt_version": "8.6"}, "no FP8 on .* with TensorRT 8.6"),
+        ({}, {"gpu": "h100", "trt_version": "rtx"}, "does not run on H100"),
+        ({}, {"gpu": "t4", "trt_version": "rtx"}, "no Conv in INT8"),
+    ],
+)
+def test_a_finished_model_gets_no_verdict_for_a_goal_that_it_cannot_run_on(tmp_path, no_builder, made, given, words):
+    job = Job(small_cnn(), tmp_path, count=8)
+    model = job.quantize(effort="fast", **made).model
+    with pytest.raises(InputError, match=words):
+        pipeline.verify_model(job.model, model, val=job.calib, out=tmp_path / "verified", **given)
+    with pytest.raises(InputError, match=words):
+        pipeline.run(job.model, plan=model.with_name("plan.json"), val=job.calib, out=tmp_path / "again", **given)
+
+
+def test_a_stored_fp8_plan_is_estimated_on_an_assumed_gpu_that_has_fp8(tmp_path, no_gpu):
+    plan = Job(small_cnn(), tmp_path, count=8).quantize(effort="fast", precision="fp8").plan
+    plan.goal.gpu = load_gpu("rtx3090")
+    goal = goal_to_estimate(make_recipe(), plan)
+    assert goal.assumed and goal.gpu.fp8_tflops
+
+
+def test_a_float_only_goal_with_fp32_is_called_fp32(tmp_path, no_builder):
+    report = run(Job(small_cnn(), tmp_path, count=8), gpu="t4", trt_version="rtx", float="fp32")
+    assert plan_of(report).precisions <= {"fp32", "unchanged"} and dict(report.answer())["Ship"].startswith("FP32 on")
+
+
+def test_verifying_again_keeps_the_audit_of_a_withheld_engine_and_names_an_unsuitable_one(tmp_path, rtx):
+    job = Job(small_cnn(), tmp_path, count=8)
+    out = run(job, gpu="t4", precision="int8").folder
+    verify = partial(pipeline.verify_model, job.model, out / "model.int8.onnx", val=job.calib, out=out, min_retention=0)
+    again = verify()
+    assert again.evidence == "built" and again.audit.passed and again.engine is None
+    assert (out / "build.json").is_file() and check_release(out).passed
+    pipeline.build_engine(out / "model.int8.onnx", out=out, compute_capability=["8.6"])
+    assert "cannot run on Tesla T4" in dict(verify().answer())["Engine"]
+
+
+def test_a_release_for_8_6_is_served_and_exported_in_the_types_that_were_gated(tmp_path, no_builder):
+    job = Job(overflowing(), tmp_path)
+    report = run(job, trt_version="8.6")
+    pinned = [name for name, node in plan_of(report).nodes.items() if node.precision == "fp32"]
+    assert execute(["export", str(report.folder), "--format", "triton"]) == 0
+    flags = shlex.split((tmp_path / "out-triton/model/build_engine.sh").read_text().splitlines()[-1])
+    assert pinned and f"--layerPrecisions={','.join(f'{name}:fp32' for name in pinned)}" in flags
+    assert {"--int8", "--fp16", "--precisionConstraints=obey"} <= set(flags) and "stronglyTyped" not in str(flags)
+    (output,) = pipeline.load(report.folder).infer(job.unseen[0]).values()
+    assert np.array_equal(output, output.astype(np.float16))
+
+
+def test_the_next_command_after_a_pass_says_what_it_lacks(tmp_path, no_builder):
+    job = Job(chain(16), tmp_path, count=8)
+    overridden = run(job, overrides=[{"node": "conv1", "method": "max"}])
+    assert "Add your --config" in dict(overridden.answer())["Next"]
+    pinned = run(job, "pinned", batch=4096, trt_version="11", fp32=["conv1"])
+    assert pinned.speedup < 1 and "--fp32" not in dict(pinned.answer())["Command"]

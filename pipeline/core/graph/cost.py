@@ -34,11 +34,14 @@ def specs_for(model: Model, feed: Arrays | None) -> dict[str, TensorSpec]:
     if all(specs[name].static_shape is not None for name in layer_tensors):
         return specs
     tensors = [name for name in runnable.producer if specs[name].dtype is not None]
+    # ONNX Runtime has no Shape for FP8, so codes are measured at the input of their Q.
+    measured = {node.output[0]: node.input[0] for node in runnable.nodes if node.op_type == "QuantizeLinear"}
     probe = runnable.extract(runnable.output_names).proto
     probe.graph.ClearField("output")
     for index, name in enumerate(tensors):
-        probe.graph.node.append(helper.make_node("Shape", [name], [f"shape probe {index}"], f"shape probe {index}"))
-        probe.graph.output.add(name=f"shape probe {index}")
+        label = f"shape probe {index}"
+        probe.graph.node.append(helper.make_node("Shape", [measured.get(name, name)], [label], label))
+        probe.graph.output.add(name=label)
     shapes = OnnxRunner(Model(probe, runnable.weights, model.label)).infer(feed).values()
     for name, shape in zip(tensors, shapes, strict=True):
         specs[name] = TensorSpec(name, specs[name].dtype, tuple(np.asarray(shape).tolist()))

@@ -1,5 +1,6 @@
 """Graph edits, through onnx-graphsurgeon, that keep the model's interface, metadata and weights in place."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ class Editor:
         self.model = model
         self.weights = dict(model.weights)
         self._taken = set(model.names)
-        self._graph = gs.import_onnx(model.proto)
+        self._graph = gs.import_onnx(copy.deepcopy(model.proto))  # its export renames the tensors that it was given
         self._tensors = {tensor.name: tensor for node in self._graph.nodes for tensor in (*node.inputs, *node.outputs)}
         self.nodes: dict[str, gs.Node] = {node.name: node for node in self._graph.nodes}
 

@@ -44,7 +44,7 @@ def place(
         for entry in plan.nodes.values():
             entry.inputs, entry.outputs = {}, {}
             if entry.quantized or entry.rule in ("last", "small"):
-                entry.precision, entry.rule, entry.reason = "fp16", "float", "--precision fp16 quantizes nothing"
+                entry.precision, entry.rule, entry.reason = goal.float_type, "float", "this plan quantizes nothing"
     return plan
 
 

@@ -44,6 +44,8 @@ def _constants_of(graph: GraphProto) -> dict[str, np.ndarray]:
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             tensors[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Constant" and node.attribute[0].name == "value_ints":
+            tensors[node.output[0]] = numpy_helper.from_array(np.array(node.attribute[0].ints, np.int64))
     return {name: numpy_helper.to_array(tensor) for name, tensor in tensors.items()}
 
 
@@ -79,6 +81,8 @@ def _can_drop(node: NodeProto, given: onnx.AttributeProto, schema: onnx.defs.OpS
         spec = model.specs.get(node.input[0])
         size = spec.shape[attribute(node, "axis", 0)] if spec and spec.shape else None
         return not isinstance(size, int) or size % value == 0
+    if given.name == "dilations":
+        return set(value) == {1}
     if given.name == "noop_with_empty_axes" and attribute(node, "axes"):
         return True
     default = schema.attributes[given.name].default_value

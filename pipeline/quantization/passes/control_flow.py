@@ -14,10 +14,12 @@ from pipeline.core.graph.patterns import names_a_node
 from pipeline.core.graph.traversal import plugin_dependent
 from pipeline.core.options import Compute, SearchBudget
 from pipeline.core.plan import Plan, Reason
-from pipeline.core.recipe import Override, PrecisionChoice
+from pipeline.core.recipe import Override
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.core.stats import Stats
+from pipeline.qdq.grid import Grid
+from pipeline.qdq.placement.quantizers import set_threshold
 from pipeline.quantization.base import Pass, Products
 from pipeline.quantization.body_feeds import body_feeds
 from pipeline.quantization.passes.budget import MET, record_judgement
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from pipeline.quantization.planner import Planner
 
 TIGHTENING = (1 / 4, 1 / 16)  # of a body's allowed noise, where the whole model misses its budget; by judgement
+APART = 1 + 2**-9  # the factor on a scale that makes it another number in FP16 too
 GIVEN_UP: Reason = ("search", "search: the body's error was too large for the whole model")
 
 
@@ -39,10 +42,9 @@ class Bodies(Pass):
     fp32: tuple[str, ...]
     overrides: tuple[Override, ...]
     budget: SearchBudget
-    precision: PrecisionChoice | None
 
     def applies(self, state: QuantizationState) -> bool:
-        return self.precision != "fp16"
+        return state.plan.quantized_precision in state.precisions
 
     def run(self, state: QuantizationState) -> None:
         self.plan_bodies(state, 1.0)
@@ -68,6 +70,8 @@ class Bodies(Pass):
             pinned = ("*",) if state.plan.nodes[body.node.name].rule == "user" else None
             planned = self._planned(state, inner, feeds, allowed, pinned)
             planned.plan.runs = runs
+            if state.plan.goal.gpu:
+                _set_scales_apart(planned.plan)
             state.plan.bodies[body.key] = planned.plan
             state.fitted.set_body(body.key, planned.fitted)
 
@@ -86,7 +90,7 @@ class Bodies(Pass):
         options = outer.options.changed(**changes, task="raw", layout=None, decoder=None, opt_shapes=())
         collect = partial(_collect, options.compute)
         planner = replace(outer, source=inner, data=feeds, options=options, passes=passes, collect_stats=collect)
-        return planner.plan(state.plan.goal, [state.plan.quantized_precision])
+        return planner.plan(state.plan.goal, state.precisions)
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,16 @@ def outside_bodies(planner: "Planner") -> "Planner":
     }
     passes = [step if isinstance(step, Bodies) else step.changed(**changes) for step in planner.passes]
     return replace(planner, options=planner.options.changed(**changes), passes=passes)
+
+
+def _set_scales_apart(plan: Plan) -> None:
+    """TensorRT merges a body's Q/DQ with an equal one outside it, and the body's Conv then runs in float."""
+    for quantizer in plan.activation_quantizers().values():
+        is_ours = quantizer.method not in ("trained", "override", "calibrator")
+        if is_ours and quantizer.scale and not quantizer.offsets:
+            set_threshold(plan, quantizer, Grid.of(quantizer).threshold * APART, None, quantizer.method)
+    for body in plan.bodies.values():
+        _set_scales_apart(body)
 
 
 def _give_up(plan: Plan) -> None:

@@ -35,7 +35,7 @@ class SlowLayers(Pass):
                 plan.move_to_float(dict.fromkeys(slow, SLOWER))
                 state.record_trial("without the slow layers", plan)
                 return
-        if state.may_stay_float and not self.tune:  # a timing will decide
+        if "fp16" in state.precisions and not self.tune:  # a timing will decide
             plan.move_to_float(dict.fromkeys(plan.movable_groups, NO_GAIN))
 
 
@@ -51,7 +51,7 @@ class FloatIfFaster(Pass):
     tune: bool
 
     def applies(self, state: QuantizationState) -> bool:
-        return state.may_stay_float and bool(state.plan.movable_groups) and not self.tune
+        return "fp16" in state.precisions and bool(state.plan.movable_groups) and not self.tune
 
     def run(self, state: QuantizationState) -> None:
         plan, search = state.plan, state.plan.search

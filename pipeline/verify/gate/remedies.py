@@ -17,6 +17,7 @@ from pipeline.verify.report.schema import DIVERGENCE_CHECKS, Report
 ACCURACY_CHECKS = (*DIVERGENCE_CHECKS, "search")
 MAY_NOT = "This may not be enough."
 OTHER_DATA = "CALIBRATION_DATA"  # stands in a command for a path that only the user knows
+GPU_FILE = "GPU_FILE.toml"  # likewise
 SEARCH_MARGIN = 0.7  # by judgement: the search aims this far inside what would just pass
 # Options that keep the default passes from doing their work.
 HINDERING = (
@@ -80,9 +81,16 @@ def next_step(report: Report, own_plan: Plan | None, call: Invocation) -> NextSt
             step.checks = [name for name in failed if name in ACCURACY_CHECKS]
     else:
         step = _for_condition(report, report.failures[0], call)
-    if step and OTHER_DATA in step.command and OTHER_DATA not in step.text:
+    return step and _with_what_to_fill_in(step, call)
+
+
+def _with_what_to_fill_in(step: NextStep, call: Invocation) -> NextStep:
+    """Adds to a step's text what its command cannot know."""
+    if OTHER_DATA in step.command and OTHER_DATA not in step.text:
         step.text += f" Give your calibration data as {OTHER_DATA}."
-    if step and step.command and call.options.get("overrides"):
+    if GPU_FILE in step.command:
+        step.text += f" Give your GPU's file as {GPU_FILE}."
+    if step.command.startswith("trt-pipeline run ") and call.options.get("overrides"):
         step.text += " Add your --config, for its overrides."
     return step
 
@@ -93,18 +101,22 @@ def follow_up(report: Report, call: Invocation) -> NextStep | None:
     if not report.passed or (quantization and quantization.goal.gpu is None and not report.estimates):
         return None
     is_slower = round(report.speedup or 1, 2) < 1
-    if is_slower and call.candidate_path is None and call.options.get("precision") != "auto":
-        text, command = "Ship the fastest precision that passes:", call.as_run(precision="auto", float=None, plan=None)
+    is_slower_run = is_slower and call.candidate_path is None
+    if is_slower_run and call.options.get("fp32"):
+        text = "The layers of --fp32 cost time. Let the search choose them, and ship the fastest precision that passes."
+        command = call.as_run(precision="auto", fp32=None, float=None, plan=None)
+    elif is_slower_run and call.options.get("precision") != "auto":
+        text, command = "Ship the fastest precision that passes.", call.as_run(precision="auto", float=None, plan=None)
     elif report.evidence == "executed" and report.engine:
-        text, command = "Prepare it for a server:", _command(["export", out], {"format": "triton"})
+        text, command = "Prepare it for a server.", _command(["export", out], {"format": "triton"})
     elif call.candidate_path and not report.engine:
-        text, command = "Build its engine where it will serve:", _command(["build", call.candidate_path], {"out": out})
+        text, command = "Build its engine where it will serve.", _command(["build", call.candidate_path], {"out": out})
     else:
-        text = "Where it will serve, build the engine and gate it on the GPU:"
+        text = "Where it will serve, build the engine and gate it on the GPU."
         if quantization and quantization.goal.assumed and call.candidate_path is None:
-            text = "Where it will serve, plan for that GPU and gate the engine on it (or name it here with --gpu):"
+            text = "Where it will serve, plan for that GPU and gate the engine on it (or name it here with --gpu)."
         command = call.again(require="executed", backend=None)
-    return NextStep(checks=[], text=text, command=command)
+    return _with_what_to_fill_in(NextStep(checks=[], text=text, command=command), call)
 
 
 def _options_of(plan: Plan) -> dict[str, Any]:
@@ -112,7 +124,7 @@ def _options_of(plan: Plan) -> dict[str, Any]:
     options: dict[str, Any] = {} if plan.target.name == "tensorrt" else {"target": plan.target.name}
     goal = plan.goal
     if goal.gpu and not goal.assumed:
-        options |= {"gpu": built_in_name(goal.gpu) or "auto", "trt_version": goal.trt_version, "batch": goal.batch}
+        options |= {"gpu": built_in_name(goal.gpu) or GPU_FILE, "trt_version": goal.trt_version, "batch": goal.batch}
     elif plan.quantized_precision == "fp8":
         options["precision"] = "fp8"
     if plan.float_type != ("fp16" if goal.gpu else "fp32"):
@@ -208,7 +220,7 @@ def _for_condition(report: Report, check: Check, call: Invocation) -> NextStep |
         command = _command(["build", call.candidate_path], {"out": call.options["out"], **shapes})
         return NextStep(checks=[check.name], text=f"{text} Then verify it again.", command=command, certain=True)
     if check.name == "int8-share" and check.value is not None:
-        text = "`trt-pipeline explain` says why each layer is float. To accept the share as it is:"
+        text = "`trt-pipeline explain` says why each layer is float. The next command accepts the share."
         return NextStep(
             checks=[check.name],
             text=text,
@@ -217,7 +229,7 @@ def _for_condition(report: Report, check: Check, call: Invocation) -> NextStep |
         )
     if check.name == "speedup" and check.value is None:
         text = (
-            "Speed can be measured only where the engine runs, and an estimate does not count. Without that condition:"
+            "Speed is measured only where the engine runs, and an estimate does not count. The next command drops it."
         )
         return NextStep(checks=[check.name], text=text, command=call.again(min_speedup=None), certain=True)
     if check.name == "speedup" and report.engine_checks and not call.options.get("tune"):
