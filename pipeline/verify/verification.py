@@ -29,6 +29,7 @@ from pipeline.core.target import Target, load_target
 from pipeline.core.wording import counted
 from pipeline.data.recording import PrefetchingRunner
 from pipeline.qdq.lint.rules import lint
+from pipeline.qdq.offsets.routes import restoring_outputs
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
 from pipeline.qdq.write.render import as_computed
@@ -218,8 +219,11 @@ class Verification:
     @cached_property
     def equalized_tensors(self) -> set[str]:
         """The tensors whose values differ from the float model's by design."""
-        plan = self.candidate.plan
-        return {name for rescaling in plan.rescalings for name in rescaling.tensors} if plan else set()
+        plan, model = self.candidate.plan, self.candidate.model
+        if plan is None or model is None:
+            return set()
+        rescaled = {name for rescaling in plan.rescalings for name in rescaling.tensors}
+        return rescaled | restoring_outputs(model, plan)
 
     @cached_property
     def _float_runner(self) -> OnnxRunner:

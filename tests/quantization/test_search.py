@@ -6,6 +6,7 @@ import pytest
 import pipeline
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.options import SearchBudget
+from pipeline.core.plan_file import load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.qdq.grid import Grid
 from pipeline.quantization.passes.budget import with_margin
@@ -208,3 +209,17 @@ def test_boxes_are_decoded_in_fp32_only_in_the_kernel_that_writes_the_output(tmp
     net.output(net.op("Mul", net.outputs.pop().name, net.const([[2]] * 4 + [[1]] * 2), name="to_pixels"))
     nodes = Job(net, tmp_path).quantize(effort="fast").plan.nodes
     assert [name for name, node in nodes.items() if node.precision == "fp32"] == ["to_pixels"]
+
+
+@pytest.mark.parametrize("float_type", ["fp16", "fp32"])
+def test_the_diagnosis_does_not_blame_the_conv_that_adds_an_offset_back(tmp_path, float_type):
+    net = Net()
+    x = net.silu(net.silu(net.input()))
+    net.output(net.conv(net.op("Add", net.conv(net.silu(x, k=1), k=1, name="restoring"), x)))
+    job, out = Job(net, tmp_path), tmp_path / "out"
+    options = {"trt_version": "11", "precision": "int8", "float": float_type, "without": ["search", "ranges"]}
+    clipped = [{"tensor": "x", "threshold": 1.2}]
+    report = pipeline.run(job.model, calib=job.calib, out=out, overrides=clipped, backend="simulate", **options)
+    plan = load_plan(out / "plan.json")
+    assert plan.quantizers[plan.nodes["add0"].inputs[1]].offsets
+    assert report.diagnosis.suspects and "restoring" not in [suspect.node for suspect in report.diagnosis.suspects]

@@ -160,6 +160,19 @@ class OffsetRoutes:
         return reader.output[0] if reader and reader.name not in self.plan.nodes else tensor
 
 
+def restoring_outputs(written: Model, plan: Plan) -> set[str]:
+    """Returns the outputs of the Convs whose bias adds a skip edge's offset back, which float's outputs lack."""
+    found = set()
+    for name, entry in plan.nodes.items():
+        if entry.op != "Add" or not entry.quantized or entry.group not in written.node:
+            continue
+        has_offset = any(plan.quantizers[each].offsets for each in entry.inputs.values())
+        output = written.node[entry.group].output[0]
+        if has_offset and name in written.node and output in written.node[name].input:
+            found.add(output)
+    return found
+
+
 def is_smooth(nodes: Iterable[NodeProto]) -> bool:
     """Whether the nodes hold an activation that TensorRT runs as pointwise arithmetic, as it does SiLU."""
     ops = {node.op_type for node in nodes}
