@@ -57,7 +57,7 @@ def quantized(folder, eager, module, batches, **options):
 def test_thresholds_are_those_of_the_onnx_path(method, eager, nets, tmp_path):
     module, batches = nets.residual(), nets.images()
     found = eager.thresholds(observed(eager, module, batches, method=method))
-    plan = quantized(tmp_path, eager, module, batches, method=method).plan
+    plan = quantized(tmp_path, eager, module, batches, method=method, float="fp32").plan  # FP16 rounds the scales
     for layer in ("stem", "inner", "mix"):
         data, weight = (plan.quantizers[plan.nodes[f"/{layer}/Conv"].inputs[port]] for port in (0, 1))
         assert len(data.tensors) > 1 or found[layer].input == pytest.approx(
@@ -156,11 +156,18 @@ def test_what_was_trained_is_what_runs(eager, nets, torch, tmp_path):
     plan = quantize(path, calib=batches, effort="fast", out=tmp_path / "again").plan
     assert {each.method for each in plan.active_quantizers().values()} == {"trained"}
     assert plan.int8_share == usual.plan.int8_share and sum(node.rule == "skip" for node in plan.nodes.values()) == 1
-    runner, x = OnnxRunner(load_model(tmp_path / "out/model.int8.onnx")), batches[1]
-    simulated = np.concatenate([runner.infer({"input": row[None].numpy()})["output0"] for row in x])
+    x = batches[1]
+
+    def simulated(folder):
+        runner = OnnxRunner(load_model(tmp_path / folder / "model.int8.onnx"))
+        return np.concatenate([runner.infer({"input": row[None].numpy()})["output0"] for row in x])
+
+    quantize(path, calib=batches, float="fp32", out=tmp_path / "fp32")
     with torch.no_grad():
         trained, exact = converted(x).numpy(), module(x).numpy()
-    assert np.square(simulated - trained).sum() < 0.01 * np.square(trained - exact).sum()
+    error = np.square(trained - exact).sum()
+    assert np.square(simulated("fp32") - trained).sum() < 0.01 * error
+    assert np.square(simulated("out") - exact).sum() < 1.1 * error  # FP16 flips some codes, but adds no error
 
 
 def test_tied_tensors_share_one_trained_scale(eager, nets):
