@@ -69,7 +69,7 @@ def private_paths(folder: Path) -> dict[str, dict[str, Any]]:
 def path_remover(paths: Iterable[Path]) -> Callable[[str], str]:
     """Returns a function that shortens these paths in a text to `.../name`, and any path beside or below them.
 
-    It goes by known paths, because a node's name, such as /model.22/Conv, looks like a path too.
+    It goes by known paths, because exporters give nodes names that look like paths too.
     """
     given = {form for path in paths for form in (path.absolute(), full_path(path), path.resolve())}
     folders = {Path.cwd(), Path(os.path.expanduser("~")), Path(tempfile.gettempdir()), Path(sys.prefix)}  # noqa: PTH111

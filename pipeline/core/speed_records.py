@@ -103,9 +103,14 @@ class TimeEstimate(Record):
         return ", ".join(f"{name} {ms / self.ms:.0%}" for name, ms in self.parts.items())
 
 
+def is_slower(speedup: float) -> bool:
+    """Whether a speed-up is under 1 as the reports show it."""
+    return round(speedup, 2) < 1
+
+
 def against_fp16(speedup: float) -> str:
     """Returns a speed-up in words, which say so where it is none."""
-    return f"{'SLOWER than plain FP16: ' * (round(speedup, 2) < 1)}{speedup:.2f} times FP16's speed"
+    return f"{'SLOWER than plain FP16: ' * is_slower(speedup)}{speedup:.2f} times FP16's speed"
 
 
 class TriedPlan(Record):

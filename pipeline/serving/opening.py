@@ -48,19 +48,22 @@ class OpenedRelease:
     @cached_property
     def model(self) -> Model | None:
         """The quantized model."""
-        path = self.deployment.model and located(self.folder, self.deployment.model)
-        return load_model(path) if path and path.is_file() else None
+        path = self._file(self.deployment.model)
+        return load_model(path) if path else None
 
     @cached_property
     def plan(self) -> Plan | None:
         """The plan that the model was written from."""
-        path = self.deployment.model and located(self.folder, self.deployment.model)
+        path = self._file(self.deployment.model)
         return plan_beside(path, self.model) if path and self.model else None
 
     @property
     def engine(self) -> Path | None:
         """The engine, unless it was rejected."""
-        path = located(self.folder, self.deployment.engine.file) if self.deployment.engine else None
+        return self._file(self.deployment.engine.file) if self.deployment.engine else None
+
+    def _file(self, name: str | None) -> Path | None:
+        path = located(self.folder, name) if name else None
         return path if path and path.is_file() else None
 
 

@@ -72,10 +72,11 @@ def for_each_gpu(
     recipes: dict[Path, Recipe], command: Callable[[Path, Recipe, Sequence[Path]], Result]
 ) -> Result | Releases[Result]:
     """Runs a command for each folder, with the folders that came before it."""
+    if len(recipes) == 1:
+        [(folder, recipe)] = recipes.items()
+        return command(folder, recipe, ())
     results: dict[Path, Result] = {}
     for folder, recipe in recipes.items():
-        if len(recipes) == 1:
-            return command(folder, recipe, ())
         log.info("Planning for %s", folder.name)
         results[folder] = command(folder, recipe, list(results))
     return Releases({folder.name: result for folder, result in results.items()})

@@ -173,17 +173,8 @@ def _judge(
     inspection = ws.cached("inspect", inputs, partial(job.inspect, goal, speed), Inspection)
 
     findings = gather_findings(
-        job, accuracy, inspection, call.float_path, ws.hash, held_back, why_not_executed, withheld
+        job, accuracy, inspection, goal, call.float_path, ws.hash, held_back, why_not_executed, withheld
     )
-    build = job.candidate.build
-    if (
-        engine
-        and build
-        and build.backend == "tensorrt-rtx"
-        and not withheld
-        and (reason := why_unsuitable(build, goal))
-    ):
-        findings.engine_caveat = f"{reason}. Build one on that GPU."
     report = apply_gate(findings, limits, inspection.checks, baseline)
     report.recipe = recipe_values(recipe)
     report.diagnosis = blame_engine(report, limits)

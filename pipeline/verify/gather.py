@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from pipeline.build.backend_choice import why_unsuitable
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.operators import is_plugin
 from pipeline.core.output_folder import REJECTED_SUFFIX
 from pipeline.core.plan import QUANTIZED, Plan
 from pipeline.core.recipe import Evidence, trt_generation
 from pipeline.core.samples import Source
-from pipeline.core.speed_records import trt_title
+from pipeline.core.speed_records import Goal, trt_title
 from pipeline.core.wording import counted, listed
 from pipeline.verify.candidate import Candidate
 from pipeline.verify.engine.audit import audit
@@ -21,6 +22,7 @@ def gather_findings(
     job: Verification,
     accuracy: Accuracy,
     inspection: Inspection,
+    goal: Goal,
     float_path: Path,
     file_hash: Callable[[Path], str | None],
     held_back: bool,
@@ -46,7 +48,7 @@ def gather_findings(
         float_model=facts(float_path, job.float_model),
         candidate=facts(candidate.model_path or engine, model),
         engine=facts(engine) if engine and not withheld else None,
-        engine_caveat=_engine_caveat(candidate, withheld),
+        engine_caveat=_engine_caveat(candidate, goal, withheld),
         builder=build.builder if build and is_built else None,
         validation=_data_facts(job.val, held_back),
         calibration=_data_facts(job.calib) if job.calib else None,
@@ -85,12 +87,15 @@ def _quantization(plan: Plan, own: bool) -> Quantization:
     )
 
 
-def _engine_caveat(candidate: Candidate, withheld: str | None) -> str:
+def _engine_caveat(candidate: Candidate, goal: Goal, withheld: str | None) -> str:
     build, plan = candidate.build, candidate.plan
     if withheld:
         return f"None is shipped. One was built and audited, but {withheld}."
     if build and build.withheld:
         return build.note
+    # A classic engine may come from another machine, so this one's GPU says nothing of it.
+    if build and build.backend == "tensorrt-rtx" and (reason := why_unsuitable(build, goal)):
+        return f"{reason}. Build one on that GPU."
     if not (build and build.built and plan and plan.goal.gpu):
         return ""
     built_by = "rtx" if build.backend == "tensorrt-rtx" else trt_generation(build.version)

@@ -100,8 +100,7 @@ def follow_up(report: Report, call: Invocation) -> NextStep | None:
     quantization, out = report.quantization, call.options["out"]
     if not report.passed or (quantization and quantization.goal.gpu is None and not report.estimates):
         return None
-    is_slower = round(report.speedup or 1, 2) < 1
-    is_slower_run = is_slower and call.candidate_path is None
+    is_slower_run = report.slower_than_fp16 and call.candidate_path is None
     if is_slower_run and call.options.get("fp32"):
         text = "The layers of --fp32 cost time. Let the search choose them, and ship the fastest precision that passes."
         command = call.as_run(precision="auto", fp32=None, float=None, plan=None)

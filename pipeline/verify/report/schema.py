@@ -14,7 +14,7 @@ from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.plan import Search
 from pipeline.core.recipe import Evidence
 from pipeline.core.runtime.timing import StageTimes
-from pipeline.core.speed_records import Goal, TimeEstimate, TradeOff, take_goal
+from pipeline.core.speed_records import Goal, TimeEstimate, TradeOff, is_slower, take_goal
 from pipeline.core.wording import counted, listed, printable
 from pipeline.tasks.restore import IMPROVEMENT
 from pipeline.verify.engine.audit import Audit
@@ -168,6 +168,10 @@ class Report(Findings):
         """The speed as a multiple of plain FP16's: measured if it was, and otherwise estimated."""
         measured = self.engine_checks and self.engine_checks.speedup
         return measured or (self.estimates[0].speedup if self.estimates else None)
+
+    @property
+    def slower_than_fp16(self) -> bool:
+        return is_slower(self.speedup or 1)
 
     def answer(self) -> list[tuple[str, str]]:
         """Returns the (label, text) lines with which every form of the report opens."""
