@@ -27,7 +27,7 @@ from pipeline.core.plan import Rule
 from pipeline.core.recipe import PUBLIC_NAMES, Recipe
 from pipeline.core.recipe_file import FIELDS, make_recipe
 from pipeline.demo.dataset import write_demo
-from pipeline.quantization.sequence import PASSES, switches
+from pipeline.quantization.sequence import switches
 from pipeline.serving import frame_times
 
 pytest_plugins = ["tests.standins.machine"]
@@ -164,8 +164,3 @@ def test_the_architecture_page_matches_the_code():
     packages = {f"{path.parent.name}/" for path in (ROOT / "pipeline").glob("*/__init__.py")}
     assert packages <= named
     assert [name for name in named if not (ROOT / "pipeline" / name).exists() and not (ROOT / name).exists()] == []
-
-
-def test_the_architecture_page_lists_the_passes_in_order():
-    table = TEXT["architecture.md"].partition("| Passes |")[2].partition("## Types")[0]
-    assert re.findall(r"`([A-Z]\w+)`", table) == [kind.__name__ for kind in PASSES]

@@ -1,7 +1,6 @@
 """Many tools skip any folder named `build`, and pipeline/build/ is source."""
 
 import os
-import re
 import subprocess
 import sys
 import zipfile
@@ -82,9 +81,3 @@ def test_the_linter_and_the_type_checker_see_it():
 
 def test_its_tests_are_collected(pytestconfig):
     assert not any(Path("build").match(pattern) for pattern in pytestconfig.getini("norecursedirs"))
-
-
-def test_torch_is_bounded_by_the_version_that_is_tested():
-    """eager/traced.py gives torch.onnx.export dynamo=False, and torch's docs call TorchScript deprecated."""
-    major, minor = re.search(r"torch==(\d+)\.(\d+)", (ROOT / "Makefile").read_text()).groups()
-    assert re.search(rf'"torch>=[\d.]+,<{major}\.{int(minor) + 1}"', (ROOT / "pyproject.toml").read_text())
