@@ -7,9 +7,8 @@ import typer
 
 from pipeline import api
 from pipeline.cli.flags import with_options
-from pipeline.core.command_options import COMMAND_OPTIONS
 from pipeline.core.files import given_path
-from pipeline.core.recipe import Recipe
+from pipeline.core.recipe import COMMAND_OPTIONS, Recipe
 from pipeline.core.wording import printable_lines
 
 app = typer.Typer(

@@ -200,6 +200,22 @@ VERIFY_OPTIONS = (
     *("out", "calib", "val", "data", "budget", "gate", "machine", "target", "backend", "plugin"),
     *("gpu", "trt_version", "batch", "max_batch", "min_shapes", "opt_shapes", "max_shapes"),
 )
+# The sections and single options that each command takes.
+QUANTIZING = ("out", "calib", "data", "calibrate", "quantize", "speed", "budget", "machine")
+COMMAND_OPTIONS = {
+    "run": (*QUANTIZING, "val", "build", "gate"),
+    "quantize": (*QUANTIZING, "build", "min_sqnr", "conf", "runner"),
+    "build": ("out", "build", "preprocess", "size", "target", "require", "batch"),
+    "verify": VERIFY_OPTIONS,
+    "export": ("calib", "val", "data", "calibrate", "device"),
+    "accept": (
+        *("val", "images", "max_samples", "text_column", "require", "min_speedup", "backend", "compute_capability"),
+        *("workspace", "timing_cache", "plugin", "dla_core", "runner", "decoder"),
+    ),
+    "bench": ("conf", "require", "runner", "plugin", "decoder"),
+    "check": ("require",),
+    "lint": ("target",),
+}
 # `float` cannot name a field without hiding the type from the fields below it.
 PUBLIC_NAMES = {"float_type": "float"}
 

@@ -11,12 +11,11 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto
 
-from pipeline.core.command_options import COMMAND_OPTIONS
 from pipeline.core.errors import InputError
 from pipeline.core.files import given_path, write_atomic
 from pipeline.core.graph.model_file import EXTERNAL_DATA_BYTES, from_proto, save_model
 from pipeline.core.options import DataOptions
-from pipeline.core.recipe import PUBLIC_NAMES, Recipe
+from pipeline.core.recipe import COMMAND_OPTIONS, PUBLIC_NAMES, Recipe
 from pipeline.core.recipe_file import FIELD_NAMES, FIELDS, make_recipe, output_folder
 from pipeline.core.runtime.progress import log
 from pipeline.data.forms import exists_here, refuse_unread_options

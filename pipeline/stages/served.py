@@ -26,8 +26,7 @@ from pipeline.release.workspace import Workspace
 from pipeline.served.graph import served_graph, served_plan, served_profiles
 from pipeline.tasks.stored_task import task_as_json
 from pipeline.verify.engine.audit import audit
-from pipeline.verify.findings import Check
-from pipeline.verify.gate.make_check import checked
+from pipeline.verify.findings import Check, checked
 from pipeline.verify.served_trial import COMPARED_SAMPLES, ServedTrial
 from pipeline.verify.verification import Verification
 

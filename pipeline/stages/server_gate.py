@@ -24,8 +24,7 @@ from pipeline.tasks.consensus import task_for
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.head import FinalHead
 from pipeline.verify.candidate import Candidate
-from pipeline.verify.findings import NextStep
-from pipeline.verify.gate.make_check import checked
+from pipeline.verify.findings import NextStep, checked
 from pipeline.verify.report.schema import Report
 from pipeline.verify.verification import MeasureOptions, Verification
 

@@ -57,8 +57,7 @@ from pipeline.verify.findings import Diagnosis
 from pipeline.verify.gate.remedies import Invocation, follow_up, next_step
 from pipeline.verify.gate.verdict import apply_gate, blame_engine, has_diverged
 from pipeline.verify.gather import gather_findings
-from pipeline.verify.report.junit import junit_xml
-from pipeline.verify.report.markdown import markdown_summary
+from pipeline.verify.report.ci import junit_xml, markdown_summary
 from pipeline.verify.report.schema import Report, load_report
 from pipeline.verify.verification import Accuracy, Inspection, MeasureOptions, Verification
 
@@ -296,7 +295,7 @@ def _stage_release(ws: Workspace, report: Report, candidate: Candidate, plugins:
 def _stage_private_part(ws: Workspace, report: Report, recipe: Recipe) -> None:
     ws.private.options[MANIFEST] = full_data_paths(recipe, "val")
     if report.evaluation.worst:
-        from pipeline.verify.report.samples_page import samples_page
+        from pipeline.verify.report.html import samples_page
 
         ws.private.samples_page = samples_page(report)
 

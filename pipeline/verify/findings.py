@@ -33,6 +33,20 @@ class Check(Record):
     remedy: str = ""
 
 
+def checked(
+    name: str,
+    passed: bool,
+    message: str,
+    remedy: str,
+    value: float | None = None,
+    limit: float | None = None,
+    otherwise: Status = "fail",
+) -> Check:
+    """Returns a check with the status "pass", or else with the status `otherwise` and the remedy."""
+    status = "pass" if passed else otherwise
+    return Check(name=name, status=status, message=message, value=value, limit=limit, remedy="" if passed else remedy)
+
+
 class Clipping(Record):
     """The range, clipping and SQNR of one activation quantizer on the validation data."""
 

@@ -43,10 +43,9 @@ from pipeline.verify.diagnose.diagnosis import diagnose, from_outputs
 from pipeline.verify.diagnose.tracing import Tracer, probe
 from pipeline.verify.engine.engine_checks import EngineChecks
 from pipeline.verify.engine.execution import check_engine, comparison_for, time_against_fp16
-from pipeline.verify.findings import Check, Diagnosis, Probe, Speed
+from pipeline.verify.findings import Check, Diagnosis, Probe, Speed, checked
 from pipeline.verify.gate.coverage_checks import built_shapes_check, plugin_check
 from pipeline.verify.gate.data_checks import clipping_check, data_checks
-from pipeline.verify.gate.make_check import checked
 from pipeline.verify.measure.by_row import by_row
 from pipeline.verify.measure.compare import evaluate
 from pipeline.verify.measure.evaluation import Evaluation

@@ -11,8 +11,8 @@ from pipeline.qdq.read.as_plan import read_plan
 from pipeline.verify.engine.audit import Audit, NodeAudit
 from pipeline.verify.findings import Clipping, Probe
 from pipeline.verify.gate.verdict import apply_gate, blame_engine
+from pipeline.verify.report.ci import markdown_summary
 from pipeline.verify.report.html import html_report
-from pipeline.verify.report.markdown import markdown_summary
 from tests.reports import SEARCHED, engine, evaluation, findings, score
 from tests.standins.models import qdq_net
 

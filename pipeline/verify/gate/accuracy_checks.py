@@ -12,9 +12,8 @@ from pipeline.tasks.detection.detect import BOX_METRIC
 from pipeline.tasks.detection.recognize_detector import DETECTOR_TASKS
 from pipeline.tasks.restore import IMPROVEMENT
 from pipeline.verify.figures import change, decibels, figure
-from pipeline.verify.findings import Check, Status
+from pipeline.verify.findings import Check, Status, checked
 from pipeline.verify.gate.class_checks import class_check
-from pipeline.verify.gate.make_check import checked
 from pipeline.verify.measure.evaluation import MOST_GROWTH, Evaluation, Interval, OperatingPoint, Score, held_figure
 from pipeline.verify.report.schema import RELATIVE_BASES
 

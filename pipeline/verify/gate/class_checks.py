@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pipeline.core.options import GateLimits
 from pipeline.core.wording import counted, listed
 from pipeline.verify.figures import change
-from pipeline.verify.findings import Check
-from pipeline.verify.gate.make_check import checked
+from pipeline.verify.findings import Check, checked
 from pipeline.verify.measure.evaluation import ClassScore, Evaluation
 
 # All of these are chosen bounds.

@@ -16,8 +16,7 @@ from pipeline.core.graph.operators import WEIGHTED_OPS
 from pipeline.core.graph.traversal import plugin_dependent
 from pipeline.core.wording import counted, listed
 from pipeline.qdq.prepare.rewrites import prepare
-from pipeline.verify.findings import Check
-from pipeline.verify.gate.make_check import checked
+from pipeline.verify.findings import Check, checked
 from pipeline.verify.measure.other_shapes import describe_shapes
 from pipeline.verify.report.schema import Findings
 

@@ -14,8 +14,7 @@ from pipeline.core.wording import counted, listed
 from pipeline.data.yolo_export import is_yolo
 from pipeline.tasks.task import Task
 from pipeline.verify.figures import change
-from pipeline.verify.findings import Check, Probe
-from pipeline.verify.gate.make_check import checked
+from pipeline.verify.findings import Check, Probe, checked
 from pipeline.verify.measure.compare import evaluate
 
 # All of these are chosen bounds.

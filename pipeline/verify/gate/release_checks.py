@@ -9,8 +9,7 @@ from pipeline.tasks.task import USUAL_MODEL_ERROR
 from pipeline.verify.engine.audit import Audit
 from pipeline.verify.engine.engine_checks import EngineChecks
 from pipeline.verify.figures import figure
-from pipeline.verify.findings import Check
-from pipeline.verify.gate.make_check import checked
+from pipeline.verify.findings import Check, checked
 from pipeline.verify.measure.combine import combined
 from pipeline.verify.measure.evaluation import Evaluation
 from pipeline.verify.report.schema import Findings, Quantization, Report, reaches

@@ -16,8 +16,7 @@ from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.task import Task
 from pipeline.verify.engine.profile_feeds import feeds_at
 from pipeline.verify.figures import decibels
-from pipeline.verify.findings import Check
-from pipeline.verify.gate.make_check import checked
+from pipeline.verify.findings import Check, checked
 from pipeline.verify.measure.output_error import ErrorTable, PartKey
 from pipeline.verify.measure.screening import screen, screen_reference
 from pipeline.verify.measure.tally import read_batch, reading_errors

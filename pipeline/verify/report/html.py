@@ -1,18 +1,31 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""report.html and samples.html: each is one file, with no script and nothing to fetch."""
 
+import base64
+import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+import jinja2
+from markupsafe import Markup, escape
+from PIL import Image
+
+from pipeline.core.errors import InputError
 from pipeline.core.graph.operators import WEIGHTED_OPS
 from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.plan import NodePlan, Plan, Sensitivity
 from pipeline.core.sqnr import to_decibels
 from pipeline.core.stats import Stats, pooled
+from pipeline.core.wording import counted, printable
+from pipeline.data.images import read_image
+from pipeline.tasks.colours import THUMBNAIL_SIDE
 from pipeline.verify.engine.audit import NodeAudit
+from pipeline.verify.figures import QUOTED_COMMAND, decibels, figure
 from pipeline.verify.report import charts
 from pipeline.verify.report.schema import BASES, EVIDENCE, RELATIVE_BASES, Report
-from pipeline.verify.report.templates import page_template
 
+FLAG = re.compile(r"(?<= )--[a-z][a-z0-9-]*")
 HISTOGRAMS, WORST_CLASSES = 6, 8  # chosen to keep the page short
 MAX_ROWS = 2000  # chosen: a browser lays out a longer table slowly, and plan.json has them all
 
@@ -37,6 +50,15 @@ class Histogram:
     sqnr: float
     clipped: float
     chart: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A JPEG thumbnail, with the size of its original."""
+
+    data_uri: str
+    width: int  # of the original, whose pixels the boxes use
+    height: int
 
 
 def html_report(report: Report, plan: Plan | None, stats: Stats | None) -> str:
@@ -104,3 +126,51 @@ def _histograms(report: Report, plan: Plan, stats: Stats) -> Iterator[Histogram]
             threshold = max(probed.high, -probed.low - (probed.high - probed.low) / 255)
             chart = charts.histogram_chart(pooled(stats.tensors[name] for name in tensors), threshold)
             yield Histogram(probed.tensor, threshold, probed.sqnr, probed.share, chart)
+
+
+def samples_page(report: Report) -> str:
+    """Returns the text of samples.html, which shows validation data and so is private, unlike the report."""
+    worst = [(sample, picture(sample.image)) for sample in report.evaluation.worst]
+    return page_template("samples.html.jinja").render(report=report, worst=worst)
+
+
+def picture(path: str | None) -> Picture | None:
+    """Returns a thumbnail, or None for a sample that is no image or can no longer be read."""
+    if path is None:
+        return None
+    try:
+        image = Image.fromarray(read_image(Path(path)))
+    except InputError:
+        return None
+    width, height = image.size
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    stream = io.BytesIO()
+    image.save(stream, "JPEG", quality=78)
+    return Picture(f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}", width, height)
+
+
+def page_template(name: str) -> jinja2.Template:
+    """Returns a template of this folder."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+    )
+    environment.filters.update(
+        figure=figure,
+        counted=counted,
+        prose=_prose,
+        decibels=lambda value: "" if value is None else decibels(value),
+        noise=lambda share: decibels(to_decibels(share)),
+        percent=lambda share, digits=2: f"{share:.{digits}%}",
+    )
+    return environment.get_template(name)
+
+
+def _prose(text: str) -> Markup:
+    """Escapes the text, and marks up trt-pipeline commands and flags as code."""
+    with_commands = QUOTED_COMMAND.sub(r"<code>\1</code>", escape(printable(text)))
+    return Markup(FLAG.sub(r"<code>\g<0></code>", with_commands))

@@ -14,14 +14,14 @@ from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.plan import Search
 from pipeline.core.recipe import Evidence
 from pipeline.core.runtime.timing import StageTimes
-from pipeline.core.speed_records import Goal, TimeEstimate, TradeOff, is_slower, take_goal
+from pipeline.core.speed_records import Goal, TimeEstimate, TradeOff, against_fp16, is_slower, take_goal
 from pipeline.core.wording import counted, listed, printable
 from pipeline.tasks.restore import IMPROVEMENT
 from pipeline.verify.engine.audit import Audit
 from pipeline.verify.engine.engine_checks import EngineChecks
+from pipeline.verify.figures import format_pair
 from pipeline.verify.findings import Check, Diagnosis, NextStep, Probe, Speed
 from pipeline.verify.measure.evaluation import Evaluation
-from pipeline.verify.report.answer import answer
 
 EVIDENCE: dict[Evidence, str] = {
     "simulated": "the model ran on ONNX Runtime; no engine was checked",
@@ -175,7 +175,16 @@ class Report(Findings):
 
     def answer(self) -> list[tuple[str, str]]:
         """Returns the (label, text) lines with which every form of the report opens."""
-        return answer(self)
+        step = self.follow_up if self.passed else self.next_step
+        lines = [
+            ("Ship" if self.passed else "Do not ship", _what(self)),
+            ("Speed", _speed(self)),
+            ("Accuracy", _accuracy(self)),
+            ("Engine", self.engine_caveat),
+            ("Next", step.text if step and step.command and self.passed else ""),
+            ("Command" if self.passed else "Next", step.command if step else ""),
+        ]
+        return [(label, text) for label, text in lines if text]
 
     def facts(self) -> list[tuple[str, str]]:
         """Returns the further (label, text) lines that the terminal and summary.md both show."""
@@ -237,6 +246,40 @@ class Report(Findings):
         values = self.model_dump(mode="json")
         first = {key: values[key] for key in ("format", "version", "verdict", "evidence")}
         return json.dumps({**first, "checks": values["checks"], **values}, indent=1) + "\n"
+
+
+def _what(report: Report) -> str:
+    quantization = report.quantization
+    word = report.candidate.name if report.candidate_word == "candidate" else report.candidate_word
+    if quantization and quantization.fell_back and word == "FP16":
+        word += ", since nothing quantized is faster within the budget,"
+    if report.estimates:
+        return f"{word} on {report.estimates[0].place}"
+    if quantization and quantization.goal.gpu:
+        return f"{word} on {quantization.goal}"
+    return f"{word} for target {quantization.target}" if quantization and quantization.target != "as found" else word
+
+
+def _speed(report: Report) -> str:
+    checks = report.engine_checks
+    if checks and checks.speedup and checks.latency:
+        return f"{against_fp16(checks.speedup)}, measured here (median {checks.latency.median_ms:.3g} ms)"
+    if speed := report.speed:
+        times = f"{speed.candidate_ms:.2f} ms against {speed.float_ms:.2f} ms"
+        return f"{speed.speedup:.2f} times float's, measured on this CPU ({times})"
+    return report.estimates[0].headline() if report.estimates else "Neither measured nor estimated"
+
+
+def _accuracy(report: Report) -> str:
+    metric = report.evaluation.metric
+    span = metric.kept.retention_interval
+    interval = f", 95% interval {span.low:.2%} to {span.high:.2%}" if span else ""
+    source = "the engine's own" if report.evidence == "executed" else "simulated"
+    before, after = format_pair(metric)
+    values = f"{metric.name}: float {before}, now {after}"
+    if metric.combined and report.evaluation.basis in ("labels", "user"):
+        values += ", combined with the comparison of their outputs"
+    return f"{metric.kept.retention:.2%} kept{interval} ({values}; {source})"
 
 
 def load_report(path: Path) -> Report:
