@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 
 from pipeline.core.errors import InputError
 from pipeline.core.formats import check_version, describe_invalid
+from pipeline.core.graph.operators import EPILOGUE_OPS, MATRIX_OPS, SCALE_KEEPING_OPS
 from pipeline.core.toml_file import read_toml
 
 BUILT_IN = Path(__file__).with_name("targets")
@@ -47,18 +48,12 @@ class Target(BaseModel):
     weights: Scheme = Scheme()
     granularity: Literal["channel", "tensor"] = "channel"
     bias_bits: int | None = None  # None keeps the bias in float
-    weighted_ops: tuple[str, ...] = ("Conv", "Gemm", "MatMul")
+    weighted_ops: tuple[str, ...] = MATRIX_OPS
     other_ops: tuple[str, ...] = ()  # quantized on every float input
     quantize_outputs: bool = False
     quantize_skips: bool = True
-    fused_ops: tuple[str, ...] = (
-        *("Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Mish"),
-        *("Elu", "Selu", "Gelu", "Erf", "BatchNormalization", "Add", "Sub", "Mul", "Div"),
-    )
-    tied_ops: tuple[str, ...] = (
-        *("Concat", "MaxPool", "Split", "Slice", "Resize", "Identity"),
-        *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
-    )
+    fused_ops: tuple[str, ...] = EPILOGUE_OPS
+    tied_ops: tuple[str, ...] = SCALE_KEEPING_OPS
     # ModelOpt's rules for the layers that run no faster in INT8.
     min_channels: int = 16
     channel_multiple: int = 8

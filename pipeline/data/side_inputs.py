@@ -9,12 +9,11 @@ from typing import Literal
 import numpy as np
 
 from pipeline.core.graph.model import Model, TensorSpec
-from pipeline.core.graph.operators import DATA_MOVEMENT_OPS, data_inputs
+from pipeline.core.graph.operators import REARRANGING_OPS, data_inputs
 from pipeline.core.graph.traversal import before_plugins, downstream
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Arrays
 
-REARRANGING_OPS = (*DATA_MOVEMENT_OPS, "Concat", "Tile", "Expand")
 PROBE_SEED = 0
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from pipeline.core.errors import InputError
 from pipeline.core.files import read_text
 from pipeline.core.graph.model import Model
+from pipeline.core.graph.operators import IDENTITY_OPS, PROBABILITY_OPS
 from pipeline.core.graph.traversal import producer_chain
 from pipeline.core.options import DataOptions
 from pipeline.data.classes import names_in_order, output_dims, read_class_list
@@ -23,7 +24,7 @@ VALUE_TABLE = "_classes.csv"  # Roboflow's
 # Folders beside the images, or in place of their `images` folder.
 TARGET_FOLDERS = ("masks", "mask", "targets", "labels", "annotations", "gt", "segmentationclass")
 # Behind these a map is still one, although it may have lost its batch axis or its only channel.
-KEEPS_A_MAP = ("Identity", "Cast", "Squeeze", "Gather", "Transpose", "Softmax", "Sigmoid", "ArgMax", "Clip")
+KEEPS_A_MAP = (*IDENTITY_OPS, *PROBABILITY_OPS, "Squeeze", "Gather", "Transpose", "ArgMax", "Clip")
 # What a name may add to its partner's: cat_mask.png, or 0801x2.png for 0801.png.
 NAME_ENDING = re.compile(r"([_.-](mask|label|seg|gt|target|clean|noisy|hr|lr)|_?x[2348])$", re.IGNORECASE)
 

@@ -14,7 +14,7 @@ from onnx import NodeProto
 from pipeline.core.errors import InputError, MachineError, one_line
 from pipeline.core.files import read_text
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import LAYOUT_OPS, QDQ_OPS
+from pipeline.core.graph.operators import LAYOUT_OPS, RETYPING_OPS
 from pipeline.core.graph.traversal import downstream, producer_chain
 from pipeline.core.samples import Arrays
 
@@ -143,7 +143,7 @@ def _embedding_rows(model: Model, node: NodeProto) -> int:
     """Returns the rows of the table that a Gather reads, or 0 if the node looks up no embedding."""
     if node.op_type != "Gather":
         return 0
-    table = model.weights.get(producer_chain(model, node.input[0], (*QDQ_OPS, "Cast", "Identity"))[-1])
+    table = model.weights.get(producer_chain(model, node.input[0], RETYPING_OPS)[-1])
     return len(table) if table is not None and table.ndim == 2 else 0
 
 

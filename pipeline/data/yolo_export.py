@@ -5,7 +5,7 @@ import numpy as np
 from pipeline.core.engine import Shape
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model, TensorSpec
-from pipeline.core.graph.operators import is_plugin
+from pipeline.core.graph.operators import SELECTION_OPS, is_plugin
 from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.runtime.runner import OnnxRunner
 
@@ -55,7 +55,7 @@ def values_per_class_row(model: Model) -> int | None:
 def _selects_from_pyramid(model: Model) -> bool:
     """Returns whether this is an end-to-end or NMS export: SiLU layers, and a selection among per-cell boxes."""
     shape = _probe_shape(model)
-    if shape is None or not any(n.op_type in ("TopK", "NonMaxSuppression") or is_plugin(n) for n in model.nodes):
+    if shape is None or not any(n.op_type in SELECTION_OPS or is_plugin(n) for n in model.nodes):
         return False
     gates = (node for node in model.nodes if node.op_type == "Sigmoid")
     if not any(gate.input[0] in reader.input for gate in gates for reader in model.consumers(gate.output[0])):

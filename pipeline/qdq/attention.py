@@ -10,13 +10,10 @@ from onnx import NodeProto
 
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute
-from pipeline.core.graph.operators import QDQ_OPS
+from pipeline.core.graph.operators import MASKING_OPS, QDQ_OPS
 from pipeline.core.graph.traversal import producer_chain
 from pipeline.core.plan import Plan
 from pipeline.qdq.fusion import Dataflow
-
-# What the fused kernel takes in on either side of its Softmax: scales, masks, biases and changes of shape.
-MASKING_OPS = ("Mul", "Div", "Add", "Sub", "Where", "Reshape", "Flatten", "Identity")
 
 
 @dataclass(frozen=True)

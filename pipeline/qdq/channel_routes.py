@@ -16,12 +16,11 @@ from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.layer import Layer, channel_count
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute
+from pipeline.core.graph.operators import CHANNELWISE_OPS, is_smooth
 from pipeline.core.plan import Plan
 from pipeline.qdq.channels import follow
-from pipeline.qdq.offsets.routes import is_smooth
 from pipeline.qdq.placement.ties import Ties
 
-CHANNELWISE_OPS = ("MaxPool", "AveragePool", "Resize", "Identity")
 FIXED = "fixed"  # tied to every channel that must keep its values
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container
 from onnx import NodeProto
 
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import QDQ_OPS
+from pipeline.core.graph.operators import CONVERSION_OPS
 from pipeline.core.graph.traversal import input_dependent, value_reads
 
 
@@ -23,7 +23,7 @@ class Dataflow:
         self.source: dict[str, str] = {}
         self.nodes: list[NodeProto] = []
         for node in model.nodes:
-            if node.op_type in (*QDQ_OPS, "Cast"):
+            if node.op_type in CONVERSION_OPS:
                 self.source[node.output[0]] = self.tensor(node, 0)
             elif not data.isdisjoint(node.output):
                 self.nodes.append(node)

@@ -12,14 +12,10 @@ from onnx import NodeProto
 
 from pipeline.core.graph.builder import GraphBuilder
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
-from pipeline.core.graph.operators import DQ
+from pipeline.core.graph.operators import DQ, POINTWISE_OPS
 from pipeline.core.graph.traversal import downstream, value_reads
 
 COPY_SUFFIX = "/picked"
-POINTWISE_OPS = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Clip", "Neg", "Relu"),
-    *("Sigmoid", "Tanh", "Exp", "Sqrt", "Sin", "Cos", "Cast", "Identity"),
-)
 
 
 class AnchorPicker:

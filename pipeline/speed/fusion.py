@@ -13,20 +13,19 @@ from onnx import NodeProto
 
 from pipeline.core.graph.cost import Specs
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import NMS, RECURRENT_OPS, WEIGHTED_OPS, is_plugin
+from pipeline.core.graph.operators import (
+    EPILOGUE_OPS,
+    FEATURE_MAP_MOVES,
+    LAYER_OPS,
+    STANDALONE_OPS,
+    VIEW_OPS,
+    is_plugin,
+)
 from pipeline.core.graph.tail import find_tail
 from pipeline.core.graph.traversal import upstream, value_reads
-from pipeline.core.target import Target
 from pipeline.qdq.attention import find_attention
 from pipeline.qdq.fusion import Dataflow
 from pipeline.speed.generations import Generation
-
-LAYER_OPS = (*WEIGHTED_OPS, *RECURRENT_OPS)
-POOLING_OPS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "LpPool")
-STANDALONE_OPS = (*POOLING_OPS, "TopK", NMS, "NonZero", "GridSample", "RoiAlign", "Einsum", "If", "Loop", "Scan")
-CHANNEL_MOVING_OPS = ("Concat", "Split", "Slice", "Resize")
-VIEW_OPS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-EPILOGUE_OPS = Target().fused_ops
 
 GroupKind = Literal["layer", "pointwise", "standalone", "concat", "view"]
 
@@ -95,7 +94,7 @@ class FusedGraph(Dataflow):
             return "layer"
         if node.op_type in STANDALONE_OPS or is_plugin(node):
             return "standalone"
-        if self.generation.fuses_activations and node.op_type in CHANNEL_MOVING_OPS and self._is_between_layers(node):
+        if self.generation.fuses_activations and node.op_type in FEATURE_MAP_MOVES and self._is_between_layers(node):
             kinds: dict[str, GroupKind] = {"Concat": "concat", "Resize": "standalone"}
             return kinds.get(node.op_type, "view")
         return "pointwise"

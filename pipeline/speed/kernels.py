@@ -11,17 +11,21 @@ from pipeline.core.engine import ELEMENT_BYTES
 from pipeline.core.graph.cost import Specs, multiply_adds
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute
-from pipeline.core.graph.operators import LAYOUT_OPS, interpolates
+from pipeline.core.graph.operators import (
+    FEATURE_MAP_MOVES,
+    LAYER_OPS,
+    LAYOUT_OPS,
+    SCALE_KEEPING_OPS,
+    interpolates,
+)
 from pipeline.core.plan import QUANTIZED, NodePlan, Plan
 from pipeline.qdq.attention import Attention
 from pipeline.speed.attention_kernel import is_fused
-from pipeline.speed.fusion import CHANNEL_MOVING_OPS, LAYER_OPS, VIEW_OPS, FusedGraph, FusedGroup
+from pipeline.speed.fusion import FusedGraph, FusedGroup
 from pipeline.speed.generations import GENERATIONS, STEM_CHANNELS, Generation
 from pipeline.speed.roofline import Kernel, KernelKind
 
 ANY_FLOAT = "float"  # a pointwise kernel reads whichever float type it is given
-# TensorRT moves a Q up through these, so they run on quantized values if all their readers want them.
-COMMUTING_OPS = (*CHANNEL_MOVING_OPS, *VIEW_OPS, "MaxPool", "Transpose", "Pad")
 
 
 class KernelPlanner:
@@ -139,7 +143,8 @@ class _Lowering:
     def _find_wanted_types(self, node: NodeProto) -> None:
         entry = self.plan.nodes[node.name]
         plain = self._float_type(node) if node.op_type in LAYER_OPS else ANY_FLOAT
-        if node.op_type in COMMUTING_OPS and not interpolates(node):
+        # TensorRT moves a Q up through these, so they run on quantized values if all their readers want them.
+        if (node.op_type in SCALE_KEEPING_OPS or node.op_type == "Pad") and not interpolates(node):
             types = {
                 self.wanted[reader.name, port] for name in node.output for reader, port in self.graph.readers[name]
             }
@@ -268,7 +273,7 @@ class _Lowering:
         moves = [
             node
             for node in group.nodes
-            if node.op_type in CHANNEL_MOVING_OPS and self.wanted.get((node.name, 0)) == "int8"
+            if node.op_type in FEATURE_MAP_MOVES and self.wanted.get((node.name, 0)) == "int8"
         ]
         changes_layout = self.generation.int8_moves_are_reformats and any(
             self.graph.is_feature_map(node.output[0]) for node in moves

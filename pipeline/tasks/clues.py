@@ -6,7 +6,7 @@ from functools import cached_property
 
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import reads
-from pipeline.core.graph.operators import SELECTION_OPS, WEIGHTED_OPS
+from pipeline.core.graph.operators import BEST_OF_OPS, SELECTION_OPS, SOFTMAX_OPS, WEIGHTED_OPS
 from pipeline.core.graph.traversal import producer_chain
 from pipeline.core.options import TaskHints
 from pipeline.core.samples import Arrays, Sample, Source
@@ -15,7 +15,7 @@ from pipeline.tasks.sections import KEEPS_VALUES
 
 EMBEDDING_NAME = re.compile("embed|last_hidden_state|pooler_output", re.IGNORECASE)
 # These show the same prediction in another form: logits as probabilities or as the best class.
-SHOWS_THE_SAME = KEEPS_VALUES | {"Softmax", "LogSoftmax", "Sigmoid", "ArgMax", "ReduceMax", "TopK", "LpNormalization"}
+SHOWS_THE_SAME = (*KEEPS_VALUES, *SOFTMAX_OPS, *BEST_OF_OPS, "Sigmoid", "TopK", "LpNormalization")
 
 
 @dataclass

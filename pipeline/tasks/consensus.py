@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import SELECTION_OPS
+from pipeline.core.graph.operators import MATRIX_OPS, PROBABILITY_OPS, SELECTION_OPS, UNIT_LENGTH_OPS
 from pipeline.core.options import TaskHints
 from pipeline.core.recipe import HeadLayout
 from pipeline.core.runtime.parallel import in_order
@@ -28,7 +28,7 @@ from pipeline.tasks.detection.layouts.strides import StrideHead
 from pipeline.tasks.detection.layouts.yolo import DenseHead
 from pipeline.tasks.detection.plausibility import nearest_to_labels
 from pipeline.tasks.embed import Embed
-from pipeline.tasks.recognize import NORMALIZING_OPS, PROBABILITY_OPS, completed, read_outputs
+from pipeline.tasks.recognize import completed, read_outputs
 from pipeline.tasks.restore import Restore
 from pipeline.tasks.selections import contains_op
 from pipeline.tasks.semantic import Semantic
@@ -79,7 +79,7 @@ def _follows_from_structure(task: Task, model: Model, outputs: Arrays, sample: S
         has_anchors = isinstance(task.head, DenseHead) and min(outputs[task.head.boxes].shape[-2:]) > ROW_WIDTH
         return has_anchors and bool(hints.layout or metadata_names(model))
     if isinstance(task, Classify):
-        return last_operator(model, task.output) in (*PROBABILITY_OPS, "Gemm", "MatMul", "Conv")
+        return last_operator(model, task.output) in (*PROBABILITY_OPS, *MATRIX_OPS)
     if isinstance(task, Embed):
         return hints.task == "embed" or EMBEDDING_NAME.search(task.output) is not None
     tables = [name for name, array in outputs.items() if isinstance(array, np.ndarray) and array.ndim in (2, 3)]
@@ -91,7 +91,7 @@ def _follows_from_structure(task: Task, model: Model, outputs: Arrays, sample: S
         or sample.instances is not None
         or any(contains_op(node, SELECTION_OPS) for node in model.nodes)
     )
-    return not any(has_sign or last_operator(model, name) in NORMALIZING_OPS for name in tables)
+    return not any(has_sign or last_operator(model, name) in UNIT_LENGTH_OPS for name in tables)
 
 
 def is_blank(task: Task, outputs: Arrays, batch: Batch) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
+from pipeline.core.graph.operators import MATRIX_OPS, PROBABILITY_OPS, SOFTMAX_OPS, UNIT_LENGTH_OPS
 from pipeline.core.options import TaskHints
 from pipeline.core.samples import Arrays, Batch, Sample, Source
 from pipeline.core.wording import listed
@@ -22,10 +23,7 @@ from pipeline.tasks.selections import find_selections
 from pipeline.tasks.squeezed import find_squeezed, unsqueezed
 from pipeline.tasks.task import Task
 
-LINEAR_OPS = frozenset({"Gemm", "MatMul", "Conv", "Add"})
-PROBABILITY_OPS = frozenset({"Softmax", "Sigmoid"})
-NORMALIZING_OPS = frozenset({"Div", "LpNormalization"})
-SOFTMAX_OPS = frozenset({"Softmax", "LogSoftmax"})
+LINEAR_OPS = (*MATRIX_OPS, "Add")
 UNREAD_REMEDY = "To judge what they mean, give --task, a detector's --decoder, or your own --metric."
 EXPECTED_OUTPUTS = {
     "detect": "outputs in one of the layouts of --layout, or a --decoder",
@@ -142,7 +140,7 @@ class _Recognizer(Clues):
     def _is_embedding(self, name: str) -> bool:
         array = self.outputs[name]
         unit = array.ndim == 2 and np.allclose(np.linalg.norm(array, axis=1), 1, atol=1e-3) and (array < 0).any()
-        return bool(EMBEDDING_NAME.search(name) or (unit and last_operator(self.model, name) in NORMALIZING_OPS))
+        return bool(EMBEDDING_NAME.search(name) or (unit and last_operator(self.model, name) in UNIT_LENGTH_OPS))
 
     def classifier(self) -> Task | None:
         if self.declared not in (None, "classify"):
@@ -158,7 +156,7 @@ class _Recognizer(Clues):
         values = self.outputs[name].reshape(len(self.outputs[name]), -1)
         normalized = values.shape[1] > 1 and values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=1e-2)
         last = last_operator(self.model, name)
-        probabilities = last in PROBABILITY_OPS or (normalized and last not in ("Gemm", "MatMul", "Conv"))
+        probabilities = last in PROBABILITY_OPS or (normalized and last not in MATRIX_OPS)
         return Classify(output=name, width=values.shape[1], scale="probabilities" if probabilities else "logits")
 
     @property

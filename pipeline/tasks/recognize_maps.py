@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from pipeline.core.graph.operators import PROBABILITY_OPS
 from pipeline.data.masks import looks_like_a_mask
 from pipeline.tasks.clues import Clues, last_operator
 from pipeline.tasks.detection.layouts.value_tests import are_probabilities
@@ -43,7 +44,7 @@ def _is_told_otherwise(clues: Clues, task: Restore) -> bool:
     if clues.declared:
         return False
     if target is None:
-        return last_operator(clues.model, task.output) in ("Softmax", "Sigmoid")
+        return last_operator(clues.model, task.output) in PROBABILITY_OPS
     return looks_like_a_mask(target)
 
 
@@ -87,7 +88,7 @@ def _segmenter(clues: Clues) -> Semantic | None:
     if width == 1 and (array.dtype.kind != "f" or ending == "ArgMax"):
         return Semantic(output=name, scale="classes", channels_last=channels_last, ignore_index=ignored)
     sums_to_one = width == 1 or np.allclose(array.sum(axis=3 if channels_last else 1), 1, atol=1e-2)
-    are_shares = ending in ("Softmax", "Sigmoid") or (are_probabilities(array) and sums_to_one and ending != "Conv")
+    are_shares = ending in PROBABILITY_OPS or (are_probabilities(array) and sums_to_one and ending != "Conv")
     scale: Literal["logits", "probabilities"] = "probabilities" if are_shares else "logits"
     return Semantic(output=name, scale=scale, width=width, channels_last=channels_last, ignore_index=ignored)
 

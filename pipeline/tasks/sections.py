@@ -6,11 +6,10 @@ from typing import Any
 
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute
-from pipeline.core.graph.operators import QDQ_OPS
+from pipeline.core.graph.operators import GATE_OPS, LAYOUT_OPS, QDQ_OPS, RETYPING_OPS
 from pipeline.core.graph.traversal import producer_chain
 
-KEEPS_LAYOUT = frozenset({"Identity", "Cast", *QDQ_OPS})
-KEEPS_VALUES = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Flatten", "Expand"})
+KEEPS_VALUES = (*LAYOUT_OPS, "Expand")
 MAX_DEPTH = 16  # of nested Concats and Transposes; a chosen bound on the recursion
 
 
@@ -40,14 +39,14 @@ def cut(sections: Sequence[Section], shape: tuple[int, ...]) -> Iterator[tuple[S
 
 
 def _sections(model: Model, tensor: str, depth: int) -> list[Section]:
-    node = model.producer.get(producer_chain(model, tensor, KEEPS_LAYOUT)[-1])
+    node = model.producer.get(producer_chain(model, tensor, RETYPING_OPS)[-1])
     found: list[Section] = []
     if node is not None and depth and node.op_type == "Concat":
         found = _concat_sections(model, list(node.input), attribute(node, "axis"), depth - 1)
     elif node is not None and depth and node.op_type == "Transpose" and (order := attribute(node, "perm")):
         found = [_transposed(section, order) for section in _sections(model, node.input[0], depth - 1)]
-    source = model.producer.get(producer_chain(model, tensor, KEEPS_VALUES | KEEPS_LAYOUT)[-1])
-    probabilities = source is not None and source.op_type in ("Sigmoid", "Softmax", "HardSigmoid")
+    source = model.producer.get(producer_chain(model, tensor, (*KEEPS_VALUES, *QDQ_OPS))[-1])
+    probabilities = source is not None and source.op_type in (*GATE_OPS, "Softmax")
     return found or [Section(discrete=_holds_integers(model, tensor), probabilities=probabilities)]
 
 

@@ -10,10 +10,15 @@ from onnx import NodeProto
 from pipeline.core.graph.axis_names import meaningless_names
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute, subgraphs
-from pipeline.core.graph.operators import NMS, SELECTION_OPS, WEIGHTED_OPS
+from pipeline.core.graph.operators import (
+    DATA_DEPENDENT_SHAPE_OPS,
+    IDENTITY_OPS,
+    NMS,
+    PRODUCT_OPS,
+    SELECTION_OPS,
+    WEIGHTED_OPS,
+)
 from pipeline.core.graph.traversal import downstream, producer_chain, value_reads
-
-DATA_DEPENDENT_SHAPE_OPS = frozenset({NMS, "NonZero", "Compress", "Unique"})
 
 
 class Ranking(NamedTuple):
@@ -56,7 +61,7 @@ def find_selections(model: Model) -> dict[str, Selection]:
     for name in selected.intersection(model.output_names):
         shape = model.specs[name].shape or ()
         axes = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int) and dim not in given]
-        source = model.producer.get(producer_chain(model, name, ("Identity", "Cast"))[-1])
+        source = model.producer.get(producer_chain(model, name, IDENTITY_OPS)[-1])
         if len(axes) == 1 and source is not None:
             found[name] = Selection(axes[0], nms_indices=source.op_type == NMS, is_signal=name in signals)
     ranked = _behind_top_k(model)
@@ -95,7 +100,7 @@ def _keeps_rows(model: Model, node: NodeProto, selection: Selection) -> bool:
     """Returns whether the rows outlive the node. A mixture of experts sums them up, and its result has an order."""
     if node.op_type.startswith("Scatter"):
         return False
-    if not (node.op_type.startswith(("Reduce", "Global", "Arg")) or node.op_type in (*WEIGHTED_OPS, "Einsum")):
+    if not (node.op_type.startswith(("Reduce", "Global", "Arg")) or node.op_type in PRODUCT_OPS):
         return True
     length = selection.ranking.length if selection.ranking else None
     return length is not None and length in (model.specs[node.output[0]].shape or ())

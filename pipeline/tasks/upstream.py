@@ -7,11 +7,11 @@ from onnx import NodeProto
 
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import reads
-from pipeline.core.graph.operators import LAYOUT_OPS, SELECTION_OPS, WEIGHTED_OPS
+from pipeline.core.graph.operators import BEST_OF_OPS, LAYOUT_OPS, SELECTION_OPS, SLICING_OPS, WEIGHTED_OPS
 from pipeline.core.graph.traversal import downstream, producer_chain, upstream, value_reads
 
 # On the way from a dense head to its selection, these only rearrange or summarize it.
-SUMMARIZING_OPS = (*LAYOUT_OPS, "Split", "Slice", "Gather", "ReduceMax", "ArgMax")
+SUMMARIZING_OPS = (*LAYOUT_OPS, *SLICING_OPS, *BEST_OF_OPS)
 
 
 def outputs_before_selection(model: Model) -> list[str] | None:

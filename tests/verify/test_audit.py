@@ -3,9 +3,9 @@ import onnx
 import pytest
 
 from pipeline.core.engine import EngineLayer, Port
-from pipeline.core.graph.operators import SHAPE_OPS
+from pipeline.core.graph.operators import EXACT_OPS, SHAPE_OPS
 from pipeline.qdq.read.as_plan import read_plan
-from pipeline.verify.engine.audit import EXACT_OPS, audit
+from pipeline.verify.engine.audit import audit
 from tests.graphs import Net
 from tests.standins.models import half_net, qdq_net
 

@@ -6,12 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from pipeline.core.graph.cost import MULTIPLYING_OPS
 from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.core.graph.model_file import from_proto, sort_and_prune
 from pipeline.core.graph.nodes import ONE_GRAPH, all_graphs, reads, subgraphs
-
-CONTROL_OPS = ("If", "Loop")
+from pipeline.core.graph.operators import CONTROL_OPS, MULTIPLYING_OPS
 
 
 class Body(NamedTuple):

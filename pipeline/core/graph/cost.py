@@ -9,15 +9,12 @@ from onnx import NodeProto, helper
 from pipeline.core.graph.einsum import read_equation
 from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
-from pipeline.core.graph.operators import COMPOSITE_OPS, RECURRENT_OPS, WEIGHTED_OPS
+from pipeline.core.graph.operators import MULTIPLYING_OPS, RECURRENT_OPS
 from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Arrays
 
 Specs = Mapping[str, TensorSpec]
-
-
-MULTIPLYING_OPS = (*WEIGHTED_OPS, *RECURRENT_OPS, *COMPOSITE_OPS)
 
 
 def specs_for(model: Model, feed: Arrays | None) -> dict[str, TensorSpec]:

@@ -1,4 +1,6 @@
-"""Operator classes that several parts of the pipeline share."""
+"""The operator table: each class of ONNX operators once. A rule that needs one more operator adds it to a class."""
+
+from collections.abc import Iterable
 
 import onnx
 from onnx import NodeProto
@@ -8,18 +10,86 @@ from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
 QDQ_OPS = (Q, DQ)
 NMS = "NonMaxSuppression"
-SELECTION_OPS = (NMS, "TopK")
+
+# Layers: the operators that hold multiply-adds.
 WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+MATRIX_OPS = ("Conv", "Gemm", "MatMul")  # a weight matrix times the input, or its im2col
+BIASED_OPS = ("Conv", "ConvTranspose", "Gemm")  # the bias is their third input
+PRODUCT_OPS = (*WEIGHTED_OPS, "Einsum")  # of their first two inputs
 COMPOSITE_OPS = ("Einsum", "Attention")  # they hold matrix products, and are rewritten as MatMuls
 RECURRENT_OPS = ("LSTM", "GRU", "RNN")
-SHAPE_OPS = ("Shape", "Size")
-LAYOUT_OPS = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast")
-RANDOM_OPS = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
-# These move or select values without changing them, so quantized values stay quantized.
-DATA_MOVEMENT_OPS = (
-    *("Identity", "Cast", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
-    *("Pad", "MaxPool", "Slice", "Split", "Gather", "DepthToSpace", "SpaceToDepth"),
+LAYER_OPS = (*WEIGHTED_OPS, *RECURRENT_OPS)
+MULTIPLYING_OPS = (*LAYER_OPS, *COMPOSITE_OPS)
+
+# Operators that only move values, from the narrowest class to the widest.
+IDENTITY_OPS = ("Identity", "Cast")  # every value stays in its place
+VIEW_OPS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")  # the same bytes under another shape
+LAYOUT_OPS = (*VIEW_OPS, "Transpose", "Cast")  # every value is kept, once
+SLICING_OPS = ("Split", "Slice", "Gather")
+DATA_MOVEMENT_OPS = (*LAYOUT_OPS, *SLICING_OPS, "Pad", "MaxPool", "DepthToSpace", "SpaceToDepth")  # of one input
+COPYING_OPS = (*DATA_MOVEMENT_OPS, "Concat")  # of their `data_inputs`
+REARRANGING_OPS = (*COPYING_OPS, "Tile", "Expand")
+
+# The same, where rounding to another type does not count as a change.
+CONVERSION_OPS = (*QDQ_OPS, "Cast")
+RETYPING_OPS = (*QDQ_OPS, *IDENTITY_OPS)
+PASS_THROUGH_OPS = (*QDQ_OPS, *COPYING_OPS)
+# These give the same values in any float type, so a builder may move a Cast across them.
+EXACT_OPS = (
+    *(*REARRANGING_OPS, *QDQ_OPS, "Constant", "ConstantOfShape", "GatherElements"),
+    *("Neg", "ReduceMax", "Relu", "Shape", "Size", "TopK", "Where"),
 )
+
+# TensorRT moves a Q up through these, so their inputs and outputs share a scale. A Resize must not interpolate.
+SCALE_KEEPING_OPS = (
+    *("Concat", "MaxPool", "Split", "Slice", "Resize", "Identity"),
+    *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
+)
+FEATURE_MAP_MOVES = ("Concat", "Split", "Slice", "Resize")  # those of them that stand between a CNN's Convs
+
+# Pointwise operators.
+ADDITIVE_OPS = ("Add", "Sub")
+SCALING_OPS = ("Mul", "Div")
+ARITHMETIC_OPS = (*ADDITIVE_OPS, *SCALING_OPS)
+MANY_INPUT_OPS = (*ARITHMETIC_OPS, "Sum", "Max", "Min", "Mean", "Concat")  # all inputs are data, of one type
+RECTIFIER_OPS = ("Relu", "LeakyRelu", "PRelu")  # f(a x) = a f(x) for a positive a
+CLAMPING_OPS = ("Relu", "Clip")
+GATE_OPS = ("Sigmoid", "HardSigmoid")
+SMOOTH_OPS = (*GATE_OPS, "HardSwish", "Tanh", "Softplus", "Mish", "Elu", "Selu", "Gelu", "Erf")
+EPILOGUE_OPS = (*RECTIFIER_OPS, "Clip", *SMOOTH_OPS, "BatchNormalization", *ARITHMETIC_OPS)  # fused behind a layer
+POINTWISE_OPS = (
+    *(*ARITHMETIC_OPS, *CLAMPING_OPS, *IDENTITY_OPS),
+    *("Pow", "Min", "Max", "Neg", "Sigmoid", "Tanh", "Exp", "Sqrt", "Sin", "Cos"),
+)
+MASKING_OPS = (*ARITHMETIC_OPS, "Where", "Reshape", "Flatten", "Identity")  # fused around an attention's Softmax
+
+# Pooling and normalization.
+POOLING_OPS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "LpPool")
+CHANNELWISE_OPS = ("MaxPool", "AveragePool", "Resize", "Identity")  # from a feature map to one of the same channels
+CHANNEL_NORMS = ("BatchNormalization", "InstanceNormalization")  # with a gain and a shift for each channel on axis 1
+SAMPLE_NORMS = ("LayerNormalization", "InstanceNormalization", "GroupNormalization")  # by each sample's statistics
+UNIT_LENGTH_OPS = ("Div", "LpNormalization")  # the last step of a vector's normalization
+
+# What is known of a result's values.
+SOFTMAX_OPS = ("Softmax", "LogSoftmax")
+PROBABILITY_OPS = ("Softmax", "Sigmoid")
+SCORE_OPS = (*PROBABILITY_OPS, "Exp", "ArgMax")  # a detector's decode ends its class scores with one
+BEST_OF_OPS = ("ArgMax", "ReduceMax")
+NON_NEGATIVE_OPS = (*GATE_OPS, "Relu", "Softmax", "Softplus", "Abs", "Exp")
+SIGN_KEEPING_OPS = (*PASS_THROUGH_OPS, *POOLING_OPS, "ReduceMean")
+STEEP_OPS = ("Exp", "Pow", "Reciprocal", "Sinh", "Cosh", "Tan", "ReduceProd")  # a modest input can overflow FP16
+
+# Shapes, selection and control.
+SHAPE_OPS = ("Shape", "Size")
+SELECTION_OPS = (NMS, "TopK")
+DATA_DEPENDENT_SHAPE_OPS = (NMS, "NonZero", "Compress", "Unique")
+CONTROL_OPS = ("If", "Loop")
+RANDOM_OPS = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
+
+# What TensorRT makes of them.
+STANDALONE_OPS = (*POOLING_OPS, *SELECTION_OPS, *CONTROL_OPS, "Scan", "NonZero", "GridSample", "RoiAlign", "Einsum")
+NOT_IN_RTX = (NMS, "NonZero")
+
 # Integer operators, each with the float operator that it stands for and the position of its weight.
 INTEGER_LAYERS = {
     "QLinearConv": ("Conv", 3),
@@ -64,3 +134,9 @@ def interpolates(node: NodeProto) -> bool:
 def data_inputs(node: NodeProto) -> list[str]:
     """Returns the inputs of a data-movement node that hold data, as opposed to shapes or indices."""
     return list(node.input if node.op_type == "Concat" else node.input[:1])
+
+
+def is_smooth(nodes: Iterable[NodeProto]) -> bool:
+    """Whether the nodes hold an activation that TensorRT runs as pointwise arithmetic, as it does SiLU."""
+    ops = {node.op_type for node in nodes}
+    return not ops.isdisjoint(SMOOTH_OPS) or {"Clip", "Mul"} <= ops

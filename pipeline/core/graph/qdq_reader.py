@@ -12,7 +12,7 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 from pipeline.core.graph.cost import Specs
 from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.core.graph.nodes import attribute, optional_input, reads, subgraphs
-from pipeline.core.graph.operators import DATA_MOVEMENT_OPS, DQ, Q, weight_axis
+from pipeline.core.graph.operators import DATA_MOVEMENT_OPS, DQ, IDENTITY_OPS, Q, weight_axis
 from pipeline.core.graph.traversal import computed_from_constants
 from pipeline.core.target import TYPE_RANGES
 
@@ -205,7 +205,7 @@ class QdqReader:
         for move in reversed(moves):
             if axis is not None and shape and move.op_type == "Transpose":
                 axis = list(attribute(move, "perm", range(len(shape) - 1, -1, -1))).index(axis)
-            elif move.op_type not in ("Identity", "Cast"):
+            elif move.op_type not in IDENTITY_OPS:
                 axis = None
         return Origin(node, scope, found, axis, not moves)
 

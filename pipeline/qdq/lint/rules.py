@@ -10,7 +10,16 @@ from onnx import GraphProto, NodeProto
 from pipeline.core.graph.cost import Specs
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import all_graphs, optional_input
-from pipeline.core.graph.operators import DQ, WEIGHTED_OPS, Q, is_integer_operator, is_plugin, is_qdq
+from pipeline.core.graph.operators import (
+    DQ,
+    MANY_INPUT_OPS,
+    NOT_IN_RTX,
+    WEIGHTED_OPS,
+    Q,
+    is_integer_operator,
+    is_plugin,
+    is_qdq,
+)
 from pipeline.core.graph.qdq_reader import Origin, QdqReader
 from pipeline.core.target import Target
 from pipeline.qdq.lint.finding import Finding, error, warning
@@ -22,8 +31,6 @@ LintRule = Callable[[QdqReader, NodeProto], FindingStream]
 
 TENSORRT_CODES = ("", "int8", "uint8", "float8_e4m3fn", "int4", "float4_e2m1fn")
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
-SAME_TYPE_OPS = (*WEIGHTED_OPS, "Add", "Sub", "Mul", "Div", "Concat", "Sum", "Max", "Min")
-NOT_IN_RTX = ("NonMaxSuppression", "NonZero")
 LARGEST_TOPK = 3840  # TensorRT-RTX's limit
 LARGEST_SUBNORMAL = float(np.nextafter(np.finfo(np.float32).tiny, np.float32(0)))
 
@@ -133,7 +140,7 @@ def _float_inputs(qdq: QdqReader, node: NodeProto) -> FindingStream:
 
 
 def _operand_types(qdq: QdqReader, node: NodeProto) -> FindingStream:
-    if node.op_type not in SAME_TYPE_OPS:
+    if node.op_type not in WEIGHTED_OPS and node.op_type not in MANY_INPUT_OPS:
         return
     kinds = set(map(qdq.type_name, node.input)).intersection(FLOAT_TYPES)
     if len(kinds) > 1:

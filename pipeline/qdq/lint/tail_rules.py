@@ -5,13 +5,18 @@ from collections.abc import Iterator
 from onnx import NodeProto
 
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import DATA_MOVEMENT_OPS, DQ, Q, data_inputs, is_qdq
+from pipeline.core.graph.operators import (
+    PASS_THROUGH_OPS,
+    PROBABILITY_OPS,
+    Q,
+    data_inputs,
+    is_qdq,
+)
 from pipeline.core.graph.qdq_reader import QdqReader
 from pipeline.core.graph.tail import find_tail
 from pipeline.core.graph.traversal import derived_only_from, downstream, upstream
 from pipeline.qdq.lint.finding import Finding, error, warning
 
-PASS_THROUGH_OPS = (*DATA_MOVEMENT_OPS, Q, DQ, "Concat")
 # By judgement: with a coarser step, scores in 0..1 have too few levels to rank detections.
 MAX_SCORE_STEP = 1 / 64
 # Before the grid is added a box is an offset of about one cell; this step is a pixel at the usual largest stride.
@@ -54,7 +59,7 @@ def decode_nodes(model: Model, qdq: QdqReader) -> frozenset[str]:
 def mixed_quantizers(model: Model, qdq: QdqReader) -> dict[str, str]:
     """Maps each Q that coarsely rounds scores concatenated with other values, at an output, to their Concat."""
     scores = derived_only_from(
-        model.nodes, starts=lambda node: node.op_type in ("Sigmoid", "Softmax"), edges=_pass_through_inputs
+        model.nodes, starts=lambda node: node.op_type in PROBABILITY_OPS, edges=_pass_through_inputs
     )
 
     def mixes_scores(node: NodeProto) -> bool:

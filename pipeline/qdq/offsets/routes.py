@@ -10,7 +10,7 @@ cost a kernel, so the pass puts one there only as an exception.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -20,14 +20,11 @@ from onnx import NodeProto
 from pipeline.core.graph.layer import Layer, channel_count
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute
-from pipeline.core.graph.operators import interpolates
+from pipeline.core.graph.operators import SCALE_KEEPING_OPS, interpolates, is_smooth
 from pipeline.core.plan import Plan
 from pipeline.core.target import Target
 from pipeline.qdq.channels import follow
 from pipeline.qdq.grid import Grid
-
-SMOOTH_OPS = ("Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Mish", "Gelu", "Erf", "Elu", "Selu")
-COPYING_OPS = ("MaxPool", "Split", "Slice", "Resize", "Identity", "Reshape", "Flatten", "Transpose")
 
 
 class OffsetRoutes:
@@ -83,7 +80,7 @@ class OffsetRoutes:
         """Whether the node only moves or selects values, so that an offset passes through it."""
         has_indices = node.op_type == "MaxPool" and len(node.output) > 1
         fills = attribute(node, "coordinate_transformation_mode", "") == "tf_crop_and_resize"
-        is_copy = node.op_type in COPYING_OPS and node.domain in STANDARD_DOMAINS
+        is_copy = node.op_type in SCALE_KEEPING_OPS and node.op_type != "Concat" and node.domain in STANDARD_DOMAINS
         return is_copy and not (interpolates(node) or has_indices or fills)
 
     def joins_channels(self, node: NodeProto) -> bool:
@@ -171,12 +168,6 @@ def restoring_outputs(written: Model, plan: Plan) -> set[str]:
         if has_offset and name in written.node and output in written.node[name].input:
             found.add(output)
     return found
-
-
-def is_smooth(nodes: Iterable[NodeProto]) -> bool:
-    """Whether the nodes hold an activation that TensorRT runs as pointwise arithmetic, as it does SiLU."""
-    ops = {node.op_type for node in nodes}
-    return not ops.isdisjoint(SMOOTH_OPS) or {"Clip", "Mul"} <= ops
 
 
 def is_padded(node: NodeProto) -> bool:

@@ -3,7 +3,7 @@
 from onnx import NodeProto
 
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import LAYOUT_OPS, RECURRENT_OPS, WEIGHTED_OPS
+from pipeline.core.graph.operators import LAYER_OPS, LAYOUT_OPS, WEIGHTED_OPS
 from pipeline.core.plan import Plan
 
 
@@ -24,7 +24,7 @@ def protect_fp32_layers(model: Model, plan: Plan) -> None:
         return [model.producer[name] for name in node.input[:1] if name in model.producer]
 
     for layer in model.nodes:
-        if layer.op_type not in (*WEIGHTED_OPS, *RECURRENT_OPS) or plan.nodes[layer.name].precision != "fp32":
+        if layer.op_type not in LAYER_OPS or plan.nodes[layer.name].precision != "fp32":
             continue
         neighbours = readers if layer.op_type in WEIGHTED_OPS else feeders
         pending = list(neighbours(layer))

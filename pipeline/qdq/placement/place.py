@@ -9,7 +9,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.cost import Specs
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.nodes import reads
-from pipeline.core.graph.operators import WEIGHTED_OPS, interpolates
+from pipeline.core.graph.operators import MANY_INPUT_OPS, SAMPLE_NORMS, SOFTMAX_OPS, WEIGHTED_OPS, interpolates
 from pipeline.core.graph.patterns import matching, matching_nodes
 from pipeline.core.options import PlacementOptions
 from pipeline.core.plan import NodePlan, Plan, Precision, Quantizer, Reason, Rule
@@ -21,11 +21,7 @@ from pipeline.qdq.placement.eligibility import Eligibility
 from pipeline.qdq.placement.ties import Ties
 from pipeline.qdq.prepare.prepared import Prepared
 
-MANY_INPUT_OPS = ("Concat", "Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "Mean")
-FLOAT_REASONS = {
-    "normalization: stays float": ("LayerNormalization", "InstanceNormalization", "GroupNormalization"),
-    "Softmax: stays float": ("Softmax", "LogSoftmax"),
-}
+FLOAT_REASONS = {"normalization: stays float": SAMPLE_NORMS, "Softmax: stays float": SOFTMAX_OPS}
 USER: Reason = ("user", "kept in FP32 on request")
 
 

@@ -8,15 +8,12 @@ from onnx import NodeProto
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute, optional_input
-from pipeline.core.graph.operators import is_plugin
+from pipeline.core.graph.operators import ARITHMETIC_OPS, BIASED_OPS, CHANNEL_NORMS, LAYER_OPS, is_plugin
 from pipeline.core.graph.traversal import constant_tensors, producer_chain
 from pipeline.core.runtime.runner import OnnxRunner
 
 # Folding stops at these readers' operands: anything more could turn a small Expand into a large constant.
-CONSTANT_READING_OPS = (
-    *("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "BatchNormalization", "LayerNormalization"),
-    *("InstanceNormalization", "Add", "Sub", "Mul", "Div", "Pad", "PRelu", "Clip"),
-)
+CONSTANT_READING_OPS = (*LAYER_OPS, *CHANNEL_NORMS, *ARITHMETIC_OPS, "LayerNormalization", "Pad", "PRelu", "Clip")
 Affine = tuple[np.ndarray, np.ndarray]
 
 
@@ -49,7 +46,7 @@ def fold_into_layers(model: Model, keep: Container[str] = ()) -> Model:
 
     Layers in `keep` retain their weights, because their trained scales would not fit others.
     """
-    layers = [node for node in model.nodes if node.op_type in ("Conv", "ConvTranspose", "Gemm")]
+    layers = [node for node in model.nodes if node.op_type in BIASED_OPS]
     layers = [node for node in layers if all(name in model.weights for name in node.input[1:] if name)]
     affines = {
         node.name: found for node in layers if node.name not in keep and (found := _following_affine(model, node))

@@ -5,7 +5,13 @@ from onnx import NodeProto
 from pipeline.core.graph.cost import Specs, multiply_adds
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import unused_name
-from pipeline.core.graph.operators import INTEGER_LAYERS, RUNTIME_INTEGER_LAYERS, WEIGHTED_OPS, is_qdq
+from pipeline.core.graph.operators import (
+    INTEGER_LAYERS,
+    PRODUCT_OPS,
+    RUNTIME_INTEGER_LAYERS,
+    WEIGHTED_OPS,
+    is_qdq,
+)
 from pipeline.core.graph.qdq_reader import Origin, QdqReader
 from pipeline.core.plan import NodePlan, Plan, Precision, Quantizer, Rule
 from pipeline.core.target import Target
@@ -28,7 +34,7 @@ def read_plan(model: Model, specs: Specs | None = None) -> Plan:
 
 
 def _read_node(qdq: QdqReader, node: NodeProto, specs: Specs, quantizers: dict[str, Quantizer]) -> NodePlan:
-    weighted = node.op_type in (*WEIGHTED_OPS, "Einsum")
+    weighted = node.op_type in PRODUCT_OPS
     operands = node.input[:2] if weighted else node.input
     origins = {
         index: origin
@@ -48,7 +54,7 @@ def _read_node(qdq: QdqReader, node: NodeProto, specs: Specs, quantizers: dict[s
 
 def _precision(qdq: QdqReader, node: NodeProto, origins: dict[int, Origin]) -> tuple[Precision, Rule, str]:
     codes = {origin.parameters.codes for origin in origins.values()}
-    if node.op_type in (*WEIGHTED_OPS, "Einsum") and len(origins) == 2 and not codes & {"int16", "uint16", "int32"}:
+    if node.op_type in PRODUCT_OPS and len(origins) == 2 and not codes & {"int16", "uint16", "int32"}:
         is_fp8 = any(name.startswith("float") for name in codes)
         return "fp8" if is_fp8 else "int8", "weighted", "both operands have Q/DQ"
     types = [qdq.type_name(name) for name in (*node.output[:1], *node.input[:1])]

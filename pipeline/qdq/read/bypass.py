@@ -8,21 +8,16 @@ from onnx import NodeProto, helper
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute, reads
-from pipeline.core.graph.operators import DATA_MOVEMENT_OPS, DQ, Q, data_inputs, is_qdq
+from pipeline.core.graph.operators import (
+    DQ,
+    NON_NEGATIVE_OPS,
+    SIGN_KEEPING_OPS,
+    Q,
+    data_inputs,
+    is_qdq,
+)
 from pipeline.core.graph.qdq_reader import QdqReader
 from pipeline.core.graph.traversal import derived_only_from
-
-NON_NEGATIVE_OPS = ("Relu", "Sigmoid", "HardSigmoid", "Softmax", "Softplus", "Abs", "Exp")
-SIGN_KEEPING_OPS = (
-    *DATA_MOVEMENT_OPS,
-    Q,
-    DQ,
-    "AveragePool",
-    "GlobalAveragePool",
-    "GlobalMaxPool",
-    "ReduceMean",
-    "Concat",
-)
 
 
 class Clamps:

@@ -9,6 +9,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.operators import (
+    CLAMPING_OPS,
     DQ,
     WEIGHTED_OPS,
     Q,
@@ -87,7 +88,7 @@ def strip_qdq(model: Model) -> tuple[Model, Trained]:
     stripped = editor.finish()
     trained = _trained_activations(qdq, stripped, renamed)
     trained.weights = _trained_weights(qdq)
-    clamps = (node for node in stripped.nodes if node.op_type in ("Relu", "Clip"))
+    clamps = (node for node in stripped.nodes if node.op_type in CLAMPING_OPS)
     trained.clamped = {node.input[0]: node.output[0] for node in clamps if stripped.only_consumer(node.input[0])}
     return stripped, trained
 

@@ -10,10 +10,10 @@ from onnx import NodeProto, TensorProto
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, subgraphs
-from pipeline.core.graph.operators import DATA_MOVEMENT_OPS, DQ
+from pipeline.core.graph.operators import COPYING_OPS, DQ
 
 # These lose nothing in an engine. A DQ is part of the INT8 kernel that reads it, and its result is never stored.
-EXACT_OPS = (*DATA_MOVEMENT_OPS, "Concat", "Relu", DQ)
+LOSSLESS_OPS = (*COPYING_OPS, "Relu", DQ)
 TYPED_ATTRIBUTES = {"to", "dtype", "output_dtype", "precision", "value"}  # they tie a node to its types
 
 
@@ -45,7 +45,7 @@ def with_fp16_rounding(model: Model) -> Model:
                 unrounded = editor.unique_name(f"{tensor}_unrounded")
                 editor.set_output(node.name, port, unrounded)
                 editor.add("Cast", f"{tensor}_round", [unrounded], [tensor], to=TensorProto.FLOAT16)
-                if node.op_type in EXACT_OPS:
+                if node.op_type in LOSSLESS_OPS:
                     widened[tensor] = unrounded
     return editor.finish()
 

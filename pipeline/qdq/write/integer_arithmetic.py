@@ -16,7 +16,7 @@ from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute, optional_input
-from pipeline.core.graph.operators import DQ, Q
+from pipeline.core.graph.operators import DQ, MATRIX_OPS, Q
 from pipeline.core.runtime.memory import release_mapped_pages
 from pipeline.core.runtime.runner import OnnxRunner
 
@@ -64,7 +64,7 @@ def _int8_quantizer(model: Model, tensor: str) -> NodeProto | None:
 
 def _quantized_layer(model: Model, node: NodeProto) -> Layer | None:
     """Returns the node as a layer over its float weight, if one integer GEMM computes it."""
-    if node.op_type not in ("Conv", "Gemm", "MatMul"):
+    if node.op_type not in MATRIX_OPS:
         return None
     data, weight = (_int8_quantizer(model, name) for name in node.input[:2])
     if data is None or weight is None or data.input[0] in model.weights or weight.input[0] not in model.weights:

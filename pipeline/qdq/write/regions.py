@@ -13,12 +13,8 @@ from onnx import NodeProto
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
+from pipeline.core.graph.operators import ADDITIVE_OPS, CHANNEL_NORMS, GATE_OPS, POOLING_OPS, RECTIFIER_OPS
 from pipeline.qdq.channels import follow
-
-POINTWISE_OPS = ("Relu", "LeakyRelu", "PRelu", "Identity")
-SPATIAL_OPS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
-CHANNEL_NORMS = ("BatchNormalization", "InstanceNormalization")
-GATE_OPS = ("Sigmoid", "HardSigmoid")
 
 
 @dataclass
@@ -106,7 +102,7 @@ def _scaled_together(model: Model, node: NodeProto, region: Region) -> list[str]
     if not node.input:
         return []
     data = [name for name in node.input if name and name not in model.weights]
-    if node.op_type in ("Add", "Sub"):
+    if node.op_type in ADDITIVE_OPS:
         return [*data, node.output[0]]
     if node.op_type == "Mul" and len(data) == 2:
         gated = [name for name in data if name not in model.producer or model.producer[name].op_type not in GATE_OPS]
@@ -117,5 +113,5 @@ def _scaled_together(model: Model, node: NodeProto, region: Region) -> list[str]
     if node.op_type == "Resize":
         output_shape = model.specs[node.output[0]].shape or ()
         spatial_resize = shape[1:2] == output_shape[1:2] == (region.channels,)
-    spatial = region.axis == 1 and (node.op_type in SPATIAL_OPS or flattens_pooled or spatial_resize)
-    return [node.input[0], node.output[0]] if spatial or node.op_type in POINTWISE_OPS else []
+    spatial = region.axis == 1 and (node.op_type in POOLING_OPS or flattens_pooled or spatial_resize)
+    return [node.input[0], node.output[0]] if spatial or node.op_type in (*RECTIFIER_OPS, "Identity") else []

@@ -7,6 +7,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import Model
+from pipeline.core.graph.operators import ADDITIVE_OPS, SCALING_OPS
 from pipeline.core.plan import Plan, Rescaling
 from pipeline.core.samples import Arrays
 from pipeline.qdq.channel_routes import apply_channel_factors, channel_regions
@@ -91,7 +92,7 @@ class _Rescaler:
         for node in self.region.sources:
             self._source(node)
         for node in self.region.pass_through:
-            if node.op_type in ("Add", "Sub"):
+            if node.op_type in ADDITIVE_OPS:
                 for port in self._constant_ports(node):
                     self._scale(node, port, 1 / self._factors_for(node.output[0]))
         for node in self.region.sinks:
@@ -108,7 +109,7 @@ class _Rescaler:
             self._scale(node, layer.weight_port, 1 / self.factors.reshape(shape))
             for port in self._constant_ports(node)[1:]:
                 self._scale(node, port, 1 / self.factors)
-        elif node.op_type in ("Mul", "Div"):
+        elif node.op_type in SCALING_OPS:
             factors = self._factors_for(output)
             self._scale(node, self._constant_ports(node)[-1], factors if node.op_type == "Div" else 1 / factors)
         else:

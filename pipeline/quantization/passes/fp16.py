@@ -8,6 +8,7 @@ from functools import partial
 
 from pipeline.calibrators.amax import observe_amax
 from pipeline.core.graph.model import Model
+from pipeline.core.graph.operators import ARITHMETIC_OPS, STEEP_OPS
 from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan
@@ -22,10 +23,9 @@ from pipeline.quantization.state import QuantizationState
 
 # By judgement: FP16 alone may use this share of the budget, and an error of the second size is never worth FP32.
 BUDGET_SHARE, NEGLIGIBLE_LOSS = 1 / 4, 1e-4
-DECODING_OPS = ("Add", "Sub", "Mul", "Div", "Pow", "Exp")
+DECODING_OPS = (*ARITHMETIC_OPS, "Pow", "Exp")
 # By judgement: the range is first measured on these samples, and a tensor is taken to grow at least so much on all.
 FIRST_SAMPLES, LEAST_GROWTH = 16, 2
-STEEP_OPS = ("Exp", "Pow", "Reciprocal", "Sinh", "Cosh", "Tan", "ReduceProd")
 
 
 @dataclass(frozen=True)

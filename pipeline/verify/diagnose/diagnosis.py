@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto
 
 from pipeline.core.graph.nodes import reads
-from pipeline.core.graph.operators import DQ, WEIGHTED_OPS, Q
+from pipeline.core.graph.operators import DQ, RETYPING_OPS, WEIGHTED_OPS
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.sqnr import ErrorSums, to_decibels
 from pipeline.core.wording import listed
@@ -29,7 +29,6 @@ SEVERE_ERROR = 0.2  # 7 dB: so is one that adds this much error, whatever follow
 MIXED_RANGE_RATIO = 10  # between the amax of a Concat's output and that of one input
 NEGLIGIBLE_RATIO = 10  # an error this many times smaller than another is negligible beside it
 CLIPPING_RATIO = 1.5  # an amax this far beyond a quantizer's range means clipping, not a coarse scale
-NO_ARITHMETIC = (Q, DQ, "Cast", "Identity")
 SUSPECTS_SHOWN = 5
 
 
@@ -181,7 +180,7 @@ def _extra_nodes(tracer: Tracer, step: ErrorStep) -> list[NodeProto]:
         if is_factor or node.name in tracer.offsets.nodes:
             continue
         own[node.op_type] -= 1
-        if own[node.op_type] < 0 and node.op_type not in NO_ARITHMETIC and node.name not in entries:
+        if own[node.op_type] < 0 and node.op_type not in RETYPING_OPS and node.name not in entries:
             extra.append(node)
     return [] if any(count > 0 for count in own.values()) else extra
 

@@ -15,18 +15,11 @@ from pipeline.core.engine import FLOAT_TYPES, EngineLayer, activation_bytes, ker
 from pipeline.core.formats import Record
 from pipeline.core.graph.bodies import hoisted
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import QDQ_OPS, SHAPE_OPS, WEIGHTED_OPS
+from pipeline.core.graph.operators import CONVERSION_OPS, EXACT_OPS, SHAPE_OPS, WEIGHTED_OPS
 from pipeline.core.graph.traversal import input_dependent, upstream, value_reads
 from pipeline.core.plan import QUANTIZED, NodePlan, Plan
 
 HALF_TYPES = ("fp16", "bf16")
-# These give the same values in any float type, so the builder may move a Cast across them.
-EXACT_OPS = (
-    *("Cast", "Concat", "Constant", "ConstantOfShape", "DepthToSpace", "DequantizeLinear", "Expand", "Flatten"),
-    *("Gather", "GatherElements", "Identity", "MaxPool", "Neg", "Pad", "QuantizeLinear", "ReduceMax", "Relu"),
-    *("Reshape", "Shape", "Size", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose"),
-    *("Unsqueeze", "Where"),
-)
 REGION = re.compile(r"ForeignNode\[(.+?)\.\.\.(.+)\]")
 ON_GPU = "was planned for the DLA but runs on the GPU"
 NAMED_IN_SUMMARY = 3  # chosen to keep the summary to one line
@@ -314,7 +307,7 @@ def _same_computation(model: Model, one: NodeProto, other: NodeProto) -> bool:
         if first in model.weights and second in model.weights:
             return np.array_equal(model.weights[first], model.weights[second])
         made = [model.producer[name] for name in (first, second) if name in model.producer]
-        converted = len(made) == 2 and made[0].op_type in (*QDQ_OPS, "Cast")
+        converted = len(made) == 2 and made[0].op_type in CONVERSION_OPS
         return first == second or (converted and _same_computation(model, *made))
 
     same_operator = one.op_type == other.op_type and list(one.attribute) == list(other.attribute)
