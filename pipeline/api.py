@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from pipeline.serving.predictor import Predictor
     from pipeline.stages.accept import AcceptOutcome
     from pipeline.stages.bench import BenchOutcome
+    from pipeline.stages.build import BuildOutcome
     from pipeline.stages.explain import Explanation
-    from pipeline.stages.export_outcome import ExportOutcome
+    from pipeline.stages.export_gate import ExportOutcome
     from pipeline.stages.lint import LintOutcome
-    from pipeline.verify.engine.build_outcome import BuildOutcome
     from pipeline.verify.report.schema import Report
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -16,8 +16,8 @@ from PIL import Image
 from pipeline.api import load
 from pipeline.core.errors import InputError, PipelineError
 from pipeline.data.images import decode_image
-from pipeline.serving.labels_file import LABELS
 from pipeline.serving.results import Prediction, RestoreResult
+from pipeline.serving.server_model import LABELS
 
 
 class TritonPythonModel:

@@ -19,7 +19,6 @@ import typer
 
 import pipeline
 from pipeline import build_engine
-from pipeline.build.runtime import load_runtime
 from pipeline.cli import execute
 from pipeline.cli.commands import app
 from pipeline.core.graph.model_file import load_model
@@ -27,6 +26,7 @@ from pipeline.core.plan import Rule
 from pipeline.core.recipe import PUBLIC_NAMES, Recipe
 from pipeline.core.recipe_file import FIELDS, make_recipe
 from pipeline.demo.dataset import write_demo
+from pipeline.execution.runtime import load_runtime
 from pipeline.quantization.sequence import switches
 from pipeline.serving import frame_times
 

@@ -9,13 +9,9 @@ import platformdirs
 import pytest
 
 import pipeline
-from pipeline.build import machine
-from pipeline.build.execution import RUNNERS
 from pipeline.build.implicit import entropy_calibrator
-from pipeline.build.runtime import installed_version, load_runtime
-from pipeline.build.timing import measure_latency
-from pipeline.build.trial import check_rtx_executes
-from pipeline.build.validity import why_not_runnable
+from pipeline.build.job import check_rtx_executes
+from pipeline.build.runners import RUNNERS
 from pipeline.cli.doctor import doctor_command
 from pipeline.core.engine import ENGINE_NAMES
 from pipeline.core.errors import InputError, MachineError
@@ -24,6 +20,10 @@ from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.data.sources import open_source
 from pipeline.demo.dataset import write_demo
+from pipeline.execution import machine
+from pipeline.execution.engine_file import why_not_runnable
+from pipeline.execution.runtime import installed_version, load_runtime
+from pipeline.execution.timing import measure_latency
 from pipeline.speed.gpu import sheet_for
 from tests.graphs import Net, small_cnn
 from tests.standins.models import DYNAMIC, build, half_net, qdq_net

@@ -1,1 +1,1 @@
-"""Building and running TensorRT engines."""
+"""Building TensorRT engines, and opening them through Polygraphy or pycuda."""

@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.build import machine
-from pipeline.build.machine import EXTRAS, Gpu
-from pipeline.build.validity import why_invalid
 from pipeline.core.engine import BACKEND_TITLES, Backend, BuildResult
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.options import BackendOptions
 from pipeline.core.speed_records import Goal
 from pipeline.core.target import Target
+from pipeline.execution import machine
+from pipeline.execution.engine_file import why_invalid
+from pipeline.execution.machine import EXTRAS, Gpu
 
 FIRST_WITH_FP8 = (8, 9)  # Ada, the first architecture with FP8 Tensor Cores
 # The GPUs that TensorRT-RTX builds for: with FP8, and by default.

@@ -21,13 +21,13 @@ from pipeline.build.request import (
     Reply,
     Request,
 )
-from pipeline.build.runtime import ERROR_SEVERITIES, readable
 from pipeline.core.engine import BACKEND_TITLES, BuildResult
 from pipeline.core.errors import InputError, MachineError, one_line
 from pipeline.core.files import write_atomic
 from pipeline.core.graph.axis_names import with_independent_axes
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model, save_model
+from pipeline.execution.runtime import ERROR_SEVERITIES, readable
 
 WEIGHTS_MEMORY = re.compile(r"Total Weights Memory: (\d+)")
 CURRENT_NODE = re.compile(r"(?:Parsing node|Registering layer): (.+?) (?:\[\w+\]|for ONNX node)")

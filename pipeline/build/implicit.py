@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pipeline.build import cudart
-from pipeline.build.runtime import Runtime, load_runtime
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import write_atomic
+from pipeline.execution import cudart
+from pipeline.execution.runtime import Runtime, load_runtime
 
 Feed = dict[str, Any]  # named arrays; NumPy is not imported here, to keep the builder's process quick to start
 

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from pipeline.build.request import Request
-from pipeline.build.runtime import Runtime
 from pipeline.core.engine import Profile
 from pipeline.core.errors import MachineError
+from pipeline.execution.runtime import Runtime
 
 HIDDEN = "N/A due to dynamic shapes"
 DEFAULT_STREAM = 0

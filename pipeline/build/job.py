@@ -1,26 +1,36 @@
-"""Turning a model, its plan and a recipe into one request to a builder."""
+"""Turning a model, its plan and a recipe into one request to a builder, for an engine to keep or only to try."""
 
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import onnx.parser
 
 from pipeline.build import builder, dla
 from pipeline.build.backend_choice import compute_capabilities
-from pipeline.build.profiles import describe
 from pipeline.build.request import Dla, Request
+from pipeline.build.runners import open_runner
 from pipeline.calibrators.trt_cache import cache_text
 from pipeline.core.destination import timing_cache_copy
 from pipeline.core.engine import BACKEND_TITLES, Backend, BuildResult, Profile
+from pipeline.core.errors import MachineError
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.model_file import save_model
+from pipeline.core.graph.model_file import from_proto, save_model
 from pipeline.core.graph.operators import WEIGHTED_OPS, is_qdq
-from pipeline.core.options import BackendOptions, BuilderOptions
+from pipeline.core.options import BackendOptions, BuilderOptions, EngineOptions
 from pipeline.core.plan import Plan
 from pipeline.core.runtime.progress import log
+from pipeline.execution.engine_file import why_invalid
+from pipeline.execution.runner import EngineRunner
+from pipeline.execution.shapes import describe
 from pipeline.qdq.prepare.to_fp32 import to_fp32
+from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.read.trained import strip_qdq
 
 MEBIBYTE = 1 << 20
+SMALLEST_GRAPH = '<ir_version: 8, opset_import: ["": 17]> trial (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }'
 
 
 @dataclass(frozen=True)
@@ -109,3 +119,23 @@ def build_or_fall_back(
     note = f"The model cannot take a larger batch; built for {describe(unbatched[0])} only."
     built.result.note = built.result.note or note
     return built
+
+
+def check_rtx_executes(options: BuilderOptions) -> None:
+    """Raises MachineError if TensorRT-RTX refuses an engine of one layer that was built with these options."""
+    model = from_proto(onnx.parser.parse_model(SMALLEST_GRAPH), "the trial model")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trial.engine")
+        BuildJob(model, read_plan(model), "tensorrt-rtx", options).build([], path)
+        if reason := why_invalid(path):
+            raise MachineError(f"No engine could be executed. In a trial, {reason}.")
+
+
+@contextmanager
+def temporary_engine(job: BuildJob, profiles: list[Profile], options: EngineOptions) -> Iterator[EngineRunner]:
+    """Builds an engine that is only timed, and opens it on the GPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "timed.engine")
+        job.build(profiles, path)
+        with open_runner(path, replace(options, builder=replace(options.builder, dla_core=0))) as engine:
+            yield engine

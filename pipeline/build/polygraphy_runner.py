@@ -4,10 +4,10 @@ import ctypes
 
 import numpy as np
 
-from pipeline.build import cudart
-from pipeline.build.buffers import CudaLibrary
-from pipeline.build.driver import load_driver
-from pipeline.build.engine_runner import EngineRunner
+from pipeline.execution import cudart
+from pipeline.execution.buffers import CudaLibrary
+from pipeline.execution.driver import load_driver
+from pipeline.execution.runner import EngineRunner
 
 
 class PolygraphyRunner(EngineRunner):

@@ -6,21 +6,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.build.yolo_shapes import with_rectangular_sizes
 from pipeline.core.engine import Profile, Shape, ShapeRange
 from pipeline.core.errors import InputError
 from pipeline.core.graph.axis_names import meaningless_names
 from pipeline.core.graph.model import Model, TensorSpec
+from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.options import PreprocessOptions, ProfileOptions
 from pipeline.core.plan import Plan
 from pipeline.core.runtime.parallel import in_order
+from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Source
 from pipeline.data.preprocess import preprocessing_for
+from pipeline.data.yolo_export import has_yolo_metadata
+from pipeline.execution.shapes import in_range
 
 POINTS = ("min", "opt", "max")
 # trtexec's spelling. A name may hold colons, and trtexec's users put such names in quotes.
 NAMED_SHAPE = re.compile(r"\s*(?P<quote>['\"]?)(?P<name>.+?)(?P=quote):\s*(?P<dims>\d+(?:[xX×]\d+)*)\s*(?:,|$)")
 SeenShapes = Mapping[str, Sequence[Sequence[int]]]
+USUAL_STRIDE = 32
 
 
 def profiles_for(model: Model, options: ProfileOptions, seen: SeenShapes) -> list[Profile]:
@@ -60,29 +64,6 @@ def _has_dynamic_non_batch_axis(model: Model, spec: TensorSpec) -> bool:
     return any(not isinstance(dim, int) and not _is_batch(model, spec, axis) for axis, dim in enumerate(spec.shape))
 
 
-def describe(profile: Profile) -> str:
-    """Returns a profile as text, such as `images 1..8x3x640x640`."""
-
-    def dims(shapes: ShapeRange) -> str:
-        return "x".join(
-            f"{low}..{high}" if low < high else str(low) for low, high in zip(shapes.min, shapes.max, strict=True)
-        )
-
-    return ", ".join(f"{name} {dims(shapes)}" for name, shapes in profile.items())
-
-
-def covers(profile: Profile, shapes: Mapping[str, Shape]) -> bool:
-    """Returns whether every input's shape is within the profile's range."""
-    return all(
-        len(shapes[name]) == len(bounds.min) and _ordered(bounds.min, shapes[name], bounds.max)
-        for name, bounds in profile.items()
-    )
-
-
-def _ordered(least: Shape, middle: Shape, largest: Shape) -> bool:
-    return all(low <= dim <= high for low, dim, high in zip(least, middle, largest, strict=True))
-
-
 def _parse(model: Model, point: str, text: str) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {}
     position, names = 0, [spec.name for spec in model.inputs]
@@ -113,7 +94,7 @@ def _given_range(spec: TensorSpec, shapes: dict[str, Shape]) -> ShapeRange:
                 f"--{point}-shapes gives {spec.name!r} the shape {shape}, but the model has {spec.shape}. "
                 "Change only its dynamic axes, or export the model with more of them."
             )
-    if not _ordered(bounds.min, bounds.opt, bounds.max):
+    if not in_range(bounds.min, bounds.opt, bounds.max):
         raise InputError(f"The shapes of {spec.name!r} are {bounds}. Give min <= opt <= max on every axis.")
     return bounds
 
@@ -215,3 +196,37 @@ def seen_shapes(model: Model, plan: Plan | None, images: PreprocessOptions) -> d
         batch = (model.inputs[0].shape or (1,))[0]
         seen[model.inputs[0].name] = [[batch if isinstance(batch, int) else 1, *image.shape[-3:]]] * 3
     return seen
+
+
+def with_rectangular_sizes(model: Model, spec: TensorSpec, shapes: ShapeRange) -> ShapeRange:
+    """Widens the dynamic height and width of an Ultralytics export. Any other input keeps its range.
+
+    `predict` pads a photo's short side only to the next stride, as in 480x640, and `val` adds up to one stride more.
+    """
+    if not has_yolo_metadata(model) or model.metadata.get("task") == "classify":  # a classifier gets a square crop
+        return shapes
+    if len(model.inputs) != 1 or spec.shape is None or len(spec.shape) != 4:
+        return shapes
+    axes = [axis for axis in (2, 3) if not isinstance(spec.shape[axis], int)]
+    stride = _stride(model)
+    runner = OnnxRunner(before_plugins(model))
+    # A TopK needs enough cells to choose from, and some exports are dynamic only by declaration.
+    for side in range(stride, max((shapes.opt[axis] for axis in axes), default=0), stride):
+        smallest = tuple(min(size, side) if axis in axes else size for axis, size in enumerate(shapes.min))
+        if _runs(runner, spec, smallest):
+            largest = tuple(size + stride if axis in axes else size for axis, size in enumerate(shapes.max))
+            return ShapeRange(min=smallest, opt=shapes.opt, max=largest)
+    return shapes
+
+
+def _stride(model: Model) -> int:
+    stride = model.metadata_value("stride")
+    return max(stride, USUAL_STRIDE) if isinstance(stride, int) else USUAL_STRIDE
+
+
+def _runs(runner: OnnxRunner, spec: TensorSpec, shape: Shape) -> bool:
+    try:
+        runner.infer({spec.name: np.zeros(shape, spec.dtype)})
+    except InputError:
+        return False
+    return True

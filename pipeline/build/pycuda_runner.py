@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.build.buffers import CudaLibrary
-from pipeline.build.engine_runner import EngineRunner
-from pipeline.build.machine import install_advice, module_file
 from pipeline.core.errors import MachineError, one_line
+from pipeline.execution.buffers import CudaLibrary
+from pipeline.execution.machine import install_advice, module_file
+from pipeline.execution.runner import EngineRunner
 
 _retained: list[tuple[Any, Any]] = []  # a pycuda.driver module and its primary context
 _retaining = threading.Lock()

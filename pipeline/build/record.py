@@ -1,5 +1,6 @@
 """build.json: what the builder made, and from which model. With it an engine can be audited again later."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -7,10 +8,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from pipeline.core.engine import BuildResult, BuildSettings
+from pipeline.core.errors import InputError
 from pipeline.core.files import hash_file, write_atomic
 from pipeline.core.formats import Record, load_record
 from pipeline.core.graph.model_file import hash_external_data
 from pipeline.core.locations import located
+from pipeline.core.options import EngineOptions
+from pipeline.core.output_folder import BUILD_RECORD
+from pipeline.execution.engine_file import read_engine
 
 
 class BuildRecord(Record):
@@ -62,3 +67,27 @@ def load_build(path: Path) -> BuildRecord:
 def _migrate(values: dict[str, Any]) -> None:
     """Version 1 has no hashes of external data, so it matches only a model that has none. 2 has no settings."""
     values["version"] = 3
+
+
+def built_from(engine_path: Path) -> tuple[Path | None, BuildResult | None]:
+    """Returns the ONNX file that an engine was built from and the build result, if build.json's hashes match."""
+    record = _record_of(engine_path, read_engine(engine_path).engine)
+    if record is None:
+        return None, None
+    places = (engine_path.parent / record.model, engine_path.with_name(Path(record.model).name))
+    matching = (path for path in places if path.is_file() and record.is_of(path))
+    return next(matching, None), record.result
+
+
+def check_plugins(engine_path: Path, options: EngineOptions) -> None:
+    """Raises InputError if a plugin library has changed since the engine was built with it."""
+    record = _record_of(engine_path, read_engine(engine_path).engine)
+    if record and (changed := record.changed_plugin(options.builder.plugin)):
+        raise InputError(f"{changed} is not the plugin library that {engine_path} was built with. Run `build` again.")
+
+
+def _record_of(engine_path: Path, engine: bytes) -> BuildRecord | None:
+    """Returns the build.json beside the engine, if it describes these bytes."""
+    path = engine_path.with_name(BUILD_RECORD)
+    record = load_build(path) if path.is_file() else None
+    return record if record and record.engine_sha256 == hashlib.sha256(engine).hexdigest() else None

@@ -9,7 +9,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from pipeline.build import machine
 from pipeline.build.implicit import cache_calibrator
 from pipeline.build.inspector import inspect_engine
 from pipeline.build.request import (
@@ -23,8 +22,9 @@ from pipeline.build.request import (
     Reply,
     Request,
 )
-from pipeline.build.runtime import Runtime, load_runtime, readable
 from pipeline.core.errors import InputError, MachineError, PipelineError, one_line
+from pipeline.execution import machine
+from pipeline.execution.runtime import Runtime, load_runtime, readable
 
 FIRST_STRONGLY_TYPED = (10,)  # TensorRT 8.6 has only weakly typed networks
 # These only move or convert values. A constraint on one makes the builder fail or add a conversion.

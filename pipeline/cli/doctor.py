@@ -11,12 +11,9 @@ import numpy as np
 import onnx.parser
 import onnxruntime
 
-from pipeline.build import cudart, machine
-from pipeline.build.binding import PLAIN_RUNS_BEFORE_CAPTURE
-from pipeline.build.execution import RUNNERS
 from pipeline.build.job import BuildJob
 from pipeline.build.profiles import profiles_for
-from pipeline.build.validity import why_invalid
+from pipeline.build.runners import RUNNERS
 from pipeline.core.engine import BACKEND_TITLES, ENGINE_NAMES, Backend
 from pipeline.core.errors import MachineError, PipelineError
 from pipeline.core.graph.model import Model
@@ -24,6 +21,9 @@ from pipeline.core.graph.model_file import from_proto
 from pipeline.core.options import BuilderOptions, ProfileOptions
 from pipeline.core.recipe import Evidence, Recipe
 from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.execution import cudart, machine
+from pipeline.execution.binding import PLAIN_RUNS_BEFORE_CAPTURE
+from pipeline.execution.engine_file import why_invalid
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.verify.engine.audit import audit
 

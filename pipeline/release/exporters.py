@@ -5,7 +5,6 @@ from pathlib import Path
 
 from onnx import helper
 
-from pipeline.build.engine_file import with_ultralytics_header
 from pipeline.calibrators.threshold_file import METADATA_KEY, thresholds_json
 from pipeline.calibrators.trt_cache import cache_text
 from pipeline.core.errors import InputError
@@ -13,6 +12,7 @@ from pipeline.core.files import write_atomic
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model, save_model
 from pipeline.core.output_folder import ENGINES, FLOAT_MODEL, MANIFEST, MODEL
+from pipeline.execution.engine_file import with_ultralytics_header
 from pipeline.release.export_guard import check_engine_is_current
 from pipeline.release.privacy import public_model
 from pipeline.release.tensor_thresholds import ExportOptions, every_threshold

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from pipeline.build.dlpack import is_on_gpu
 from pipeline.core.errors import InputError, one_line
 from pipeline.core.files import given_path
 from pipeline.data.feeds import to_numpy
 from pipeline.data.images import upright_rgb
 from pipeline.data.listing import IMAGE_SUFFIXES, files_under, with_suffix
+from pipeline.execution.dlpack import is_on_gpu
 from pipeline.serving.video import STREAM_URL, VIDEO_SUFFIXES, Video
 
 

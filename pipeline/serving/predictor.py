@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.build.dlpack import is_on_gpu
-from pipeline.build.execution import why_cannot_execute
-from pipeline.build.profiles import covers
+from pipeline.build.runners import why_cannot_execute
 from pipeline.core.errors import InputError, MachineError, PipelineError
 from pipeline.core.graph.model import TensorSpec
 from pipeline.core.options import EngineOptions
@@ -19,15 +17,31 @@ from pipeline.core.runtime.parallel import overlapped
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.data.feeds import as_input_type, check_numeric, fits, to_numpy, wrong_shape
+from pipeline.execution.dlpack import is_on_gpu
+from pipeline.execution.shapes import covers
 from pipeline.release.deployment import Interface
 from pipeline.serving.inputs import Picture, as_rgb, pictures, texts
 from pipeline.serving.opening import OpenedRelease, recognized_task, stored_task
-from pipeline.serving.preparing import Prepared, batches, host_pixels, prepared_picture, prepared_text
+from pipeline.serving.preparing import (
+    Prepared,
+    batches,
+    host_pixels,
+    prepared_picture,
+    prepared_text,
+    restored_in_tiles,
+)
 from pipeline.serving.recordings import Recording, prepared_recording, recordings
-from pipeline.serving.results import DetectionResult, Prediction, RestoreResult, detections_of, result_of
+from pipeline.serving.results import (
+    Classes,
+    DetectionResult,
+    Prediction,
+    RestoreResult,
+    Wanted,
+    checked_limits,
+    detections_of,
+    result_of,
+)
 from pipeline.serving.route import Route
-from pipeline.serving.tiles import restored_in_tiles
-from pipeline.serving.wanted import Classes, Wanted, checked_limits
 from pipeline.tasks.consensus import is_blank
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.frames import MAX_DETECTIONS

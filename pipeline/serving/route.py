@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.build.batching import infer_in_parts
-from pipeline.build.engine_runner import EngineRunner
-from pipeline.build.execution import check_plugins, open_runner
+from pipeline.build.record import check_plugins
+from pipeline.build.runners import open_runner
 from pipeline.core.engine import Shape
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.graph.model import Model
@@ -18,6 +17,8 @@ from pipeline.core.options import EngineOptions
 from pipeline.core.runtime.progress import log
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Arrays
+from pipeline.execution.runner import EngineRunner
+from pipeline.execution.shapes import infer_in_parts
 from pipeline.qdq.prepare.opset import HALF_AND_FP8_OPSET
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
 from pipeline.release.deployment import Interface

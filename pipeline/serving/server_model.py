@@ -1,7 +1,7 @@
 """A model as a server will run it, and the files from which the server's engine is built."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +14,13 @@ from pipeline.core.locations import located
 from pipeline.core.output_folder import DEPLOY, MODEL, PLAN, SERVED_MODEL
 from pipeline.core.plan import Plan
 from pipeline.core.plan_file import save_plan
+from pipeline.core.wording import printable
 from pipeline.release.deployment import Deployment, Interface, save_deployment
 from pipeline.release.privacy import public_model
 from pipeline.served.graph import served_plan
 from pipeline.serving.opening import OpenedRelease
+
+LABELS = "labels.txt"
 
 
 @dataclass(frozen=True)
@@ -87,3 +90,14 @@ def _own_engine(release: OpenedRelease, interface: Interface) -> Path | None:
     """Returns the engine that deploy.json describes, unless `accept` has rejected it or built another since."""
     engine = release.engine_of(interface)
     return engine if interface.engine and engine == located(release.folder, interface.engine.file) else None
+
+
+def labels_text(names: Sequence[str], separators: str, reader: str) -> str:
+    """Returns the file's text, or raises InputError for a name that its reader would take for several, or for none."""
+    for name in names:
+        if printable(name) != name or not name.strip() or set(name) & set(separators):
+            raise InputError(
+                f"{reader} cannot read the class name {name!r} from a labels file. "
+                "Give other names with --classes FILE."
+            )
+    return "".join(f"{name}\n" for name in names)

@@ -15,9 +15,7 @@ from pipeline.data.preprocess import Preprocessing
 from pipeline.qdq.prepare.opset import PER_CHANNEL_OPSET, raise_opset
 from pipeline.served.candidates import batch_dimension, with_candidates, with_nms
 from pipeline.served.graph import ServedGraph, served_graph, served_profiles
-from pipeline.serving.deepstream import ONNX_FILE
-from pipeline.serving.deepstream_tail import with_parser_output
-from pipeline.serving.nvinfer import as_nvinfer_prepares
+from pipeline.serving.deepstream import ONNX_FILE, as_nvinfer_prepares, with_parser_output
 from pipeline.serving.server_model import ServerModel
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.head import FinalHead

@@ -15,7 +15,6 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from pipeline.build.engine_file import read_engine
 from pipeline.core.errors import InputError
 from pipeline.core.files import write_atomic
 from pipeline.core.graph.editor import Editor
@@ -33,6 +32,7 @@ from pipeline.core.output_folder import (
     STATS,
     SUMMARY,
 )
+from pipeline.execution.engine_file import read_engine
 from pipeline.release.deployment import Deployment
 from pipeline.release.export_folder import WAITING_SUFFIX, ExportFolder
 from pipeline.release.manifest import load_manifest
@@ -40,9 +40,8 @@ from pipeline.release.privacy import public_model
 from pipeline.served.candidates import PREFIX
 from pipeline.serving import triton_config
 from pipeline.serving.build_script import BUILD_SCRIPT, build_script
-from pipeline.serving.labels_file import LABELS, labels_text
 from pipeline.serving.opening import OpenedRelease
-from pipeline.serving.server_model import ServerModel
+from pipeline.serving.server_model import LABELS, ServerModel, labels_text
 
 CONFIG = "config.pbtxt"
 SETTINGS = (CONFIG, LABELS)

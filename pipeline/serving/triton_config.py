@@ -15,7 +15,7 @@ from pipeline.core.graph.model import Model
 from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.release.deployment import Binding, Deployment
-from pipeline.serving.labels_file import LABELS
+from pipeline.serving.server_model import LABELS
 from pipeline.tasks.selections import find_selections
 
 TYPE_PREFIXES = {"float": "FP", "int": "INT", "uint": "UINT", "bool": "BOOL"}

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from pipeline.build import machine
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.formats import check_version, describe_invalid
 from pipeline.core.speed_records import GpuSheet
 from pipeline.core.toml_file import read_toml
+from pipeline.execution import machine
 
 BUILT_IN_GPUS = Path(__file__).with_name("gpus")
 # Assumed where none is named or found: they are common, and some of the fitted engines ran on the first.

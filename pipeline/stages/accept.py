@@ -7,10 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline.build import machine
 from pipeline.build.backend_choice import choose_backend
-from pipeline.build.engine_file import read_engine
-from pipeline.build.execution import RUNNERS, open_runner, why_cannot_execute
+from pipeline.build.runners import RUNNERS, open_runner, why_cannot_execute
 from pipeline.core.engine import BACKEND_TITLES, ENGINE_NAMES, Backend
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import hash_file
@@ -19,11 +17,13 @@ from pipeline.core.output_folder import ACCEPTED, DEPLOY, MANIFEST, REJECTED_SUF
 from pipeline.core.recipe import Recipe
 from pipeline.core.target import load_target
 from pipeline.core.wording import printable
+from pipeline.execution import machine
+from pipeline.execution.engine_file import read_engine
 from pipeline.release.acceptance import Acceptance, record_path, save_acceptance, wrong_engines
 from pipeline.release.deployment import Interface
 from pipeline.release.export_folder import activate_waiting
-from pipeline.serving.engine_trial import EngineTrial
 from pipeline.serving.opening import OpenedRelease, open_release
+from pipeline.stages.accept_checks import EngineTrial
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pipeline.build.engine_runner import EngineRunner
-from pipeline.build.job import BuildJob
-from pipeline.build.profiles import covers
-from pipeline.build.timing import measure_latency
+from pipeline.build.job import BuildJob, temporary_engine
 from pipeline.core.errors import InputError, PipelineError
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.options import EngineOptions
@@ -22,6 +19,9 @@ from pipeline.core.samples import Arrays
 from pipeline.core.speed_records import Latency
 from pipeline.core.wording import counted
 from pipeline.data.generated import generated_line, generated_picture, generated_sound, generated_text
+from pipeline.execution.runner import EngineRunner
+from pipeline.execution.shapes import covers
+from pipeline.execution.timing import measure_latency
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.write.to_fp16 import all_fp16
 from pipeline.served.graph import served_graph
@@ -33,7 +33,6 @@ from pipeline.serving.recordings import Recording, decoded, recordings
 from pipeline.serving.trial_data import generated_feed
 from pipeline.stages.serve import load_command
 from pipeline.tasks.image_input import sides_of
-from pipeline.verify.engine.execution import temporary_engine
 from pipeline.verify.engine.without_float_model import unquantized
 
 GENERATED_SIZE = (1920, 1080)

@@ -1,9 +1,8 @@
 """The build stage: choose a builder, make the engine, and audit it against the plan."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline.build import machine
 from pipeline.build.backend_choice import (
     RTX_FLOAT_ONLY,
     choose_backend,
@@ -11,13 +10,11 @@ from pipeline.build.backend_choice import (
     rtx_covers,
     why_unsuitable,
 )
-from pipeline.build.execution import RUNNERS
-from pipeline.build.job import BuildJob, build_or_fall_back
+from pipeline.build.job import BuildJob, build_or_fall_back, check_rtx_executes
 from pipeline.build.profiles import profiles_for, seen_shapes
 from pipeline.build.record import BuildRecord, read_build, save_build
-from pipeline.build.trial import check_rtx_executes
-from pipeline.build.validity import why_invalid
-from pipeline.core.engine import ENGINE_NAMES, BuildResult, BuildSettings
+from pipeline.build.runners import RUNNERS
+from pipeline.core.engine import ENGINE_NAMES, BuildResult, BuildSettings, Profile
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import hash_file, write_atomic
 from pipeline.core.graph.model import Model
@@ -30,6 +27,7 @@ from pipeline.core.output_folder import (
     FLOAT_MODEL,
     MODEL,
     PLAN,
+    REJECTED_SUFFIX,
     with_data_files,
 )
 from pipeline.core.plan import Plan
@@ -38,13 +36,63 @@ from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.progress import log
 from pipeline.core.speed_records import GpuSheet
 from pipeline.core.target import load_target
+from pipeline.execution import machine
+from pipeline.execution.engine_file import why_invalid
+from pipeline.execution.shapes import describe
+from pipeline.qdq.lint.rules import lint
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.read.stored_plan import plan_beside
 from pipeline.release.storage import duplicate
 from pipeline.release.workspace import Workspace
 from pipeline.speed.estimator import batch_of
 from pipeline.speed.gpu import load_gpu
-from pipeline.verify.engine.build_outcome import BuildOutcome, audit_build
+from pipeline.verify.engine.audit import Audit, audit
+
+
+@dataclass(frozen=True)
+class BuildOutcome:
+    """The builder's result, the engine's path and its audit."""
+
+    result: BuildResult
+    audit: Audit | None  # None where no engine was built
+    engine: Path | None
+    refusals: tuple[str, ...] = ()  # lint errors, where no engine was built
+
+    @property
+    def passed(self) -> bool:
+        """Whether the audit passed or, without an engine, lint found no error."""
+        return not self.refusals and (self.audit is None or self.audit.passed)
+
+    def summary(self) -> str:
+        """Returns the verdict and its details, as `build` prints them."""
+        verdict = "PASS" if self.passed else "FAIL"
+        if self.audit is None:
+            return "\n".join([f"{verdict}: simulated, no engine was built: {self.result.note}", *self.refusals])
+        lines = [f"{verdict}: built by {self.result.builder}; accuracy is not checked here, `verify` does that"]
+        lines.append(f"audit    {self.audit.summary()}")
+        if self.audit.quantized_share is not None:
+            lines.append(f"share    {self.audit.quantized_share:.1%} of multiply-adds are quantized in the engine")
+        lines += [f"profile  {describe(profile)}" for profile in self.result.profiles]
+        if self.result.note:
+            lines.append(f"note     {self.result.note}")
+        return "\n".join([*lines, f"engine   {self.engine or 'none'}"])
+
+
+def audit_build(model: Model, plan: Plan | None, result: BuildResult, out: Path) -> BuildOutcome:
+    """Audits the engine against the plan, or against the model's own Q/DQ. Without an engine, lint stands in."""
+    if result.engine is None:
+        errors = tuple(str(finding) for finding in lint(model) if finding.severity == "error")
+        return BuildOutcome(result, None, None, errors)
+    checked = audit(plan or _plan_as_found(model, result.profiles), model, result.layers)
+    return BuildOutcome(result, checked, out / (result.engine + ("" if checked.passed else REJECTED_SUFFIX)))
+
+
+def _plan_as_found(model: Model, profiles: list[Profile]) -> Plan:
+    """Reads a plan from the model's Q/DQ, at the first profile's opt shapes."""
+    shapes = {name: bounds.opt for name, bounds in profiles[0].items()} if profiles else {}
+    dynamic = {spec.name for spec in model.inputs if spec.static_shape is None}
+    specs = model.infer_specs({name: shape for name, shape in shapes.items() if name in dynamic})
+    return read_plan(model, specs)
 
 
 def check_machine(recipe: Recipe) -> None:

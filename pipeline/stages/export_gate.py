@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ from pipeline.release.workspace import Workspace
 from pipeline.serving.opening import OpenedRelease
 from pipeline.serving.server_model import ServerModel
 from pipeline.serving.server_views import ServerView
-from pipeline.stages.export_outcome import ExportOutcome
 from pipeline.stages.server_gate import ServerTrial, write_server_report
 from pipeline.stages.verify import judge_for_server
 from pipeline.tasks.detection.detect import Detect
@@ -34,6 +33,25 @@ GATE_OPTIONS = (
     *("min_sqnr", "gate_on_bound", "conf"),
 )
 VALIDATION_OPTIONS = ("val", "images", "classes", "skip_corrupt")
+
+
+@dataclass(frozen=True)
+class ExportOutcome:
+    """What `export` wrote. Where the server's model failed its gate, that is only the page of the report."""
+
+    path: Path
+    note: str
+    version: int | None = None  # of a Triton model
+    report: Report | None = field(default=None, repr=False)  # on the server's model, where that has a gate of its own
+
+    @property
+    def passed(self) -> bool:
+        return self.report is None or self.report.passed
+
+    def summary(self) -> str:
+        if self.report is None or self.report.passed:
+            return f"Wrote {self.path}: {self.note}"
+        return f"Nothing was exported. {self.note}\n{self.report.summary()}"
 
 
 def changed_gate_options(release: OpenedRelease, recipe: Recipe) -> list[str]:

@@ -15,14 +15,12 @@ from pipeline.release.export_folder import ExportFolder
 from pipeline.release.export_guard import was_exported
 from pipeline.release.manifest import check_release
 from pipeline.serving.build_script import BUILD_SCRIPT
-from pipeline.serving.deepstream import NVINFER_SETTINGS, stage_deepstream, stale_files
-from pipeline.serving.nvinfer import as_nvinfer_prepares
+from pipeline.serving.deepstream import NVINFER_SETTINGS, as_nvinfer_prepares, stage_deepstream, stale_files
 from pipeline.serving.opening import OPTIONAL, OpenedRelease, open_release, recognized_task, stored_task
 from pipeline.serving.server_model import ServerModel
 from pipeline.serving.server_views import blank_feed, deepstream_view, triton_view
 from pipeline.serving.triton import TritonVersion, model_name
-from pipeline.stages.export_gate import ExportGate, changed_gate_options
-from pipeline.stages.export_outcome import ExportOutcome
+from pipeline.stages.export_gate import ExportGate, ExportOutcome, changed_gate_options
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.head import FinalHead
 from pipeline.tasks.task import Task

@@ -1,13 +1,13 @@
 """From the options and this machine to what a plan is made for. Only here does it matter which options were given."""
 
-from pipeline.build import machine
 from pipeline.build.backend_choice import RTX_FLOAT_ONLY, rtx_covers
-from pipeline.build.runtime import installed_version
 from pipeline.core.errors import InputError
 from pipeline.core.plan import QUANTIZED, Plan, Precision
 from pipeline.core.recipe import Recipe, TrtVersion
 from pipeline.core.speed_records import Goal, GpuSheet, trt_title
 from pipeline.core.target import load_target
+from pipeline.execution import machine
+from pipeline.execution.runtime import installed_version
 from pipeline.speed.generations import GENERATIONS, has_fp8
 from pipeline.speed.gpu import REFERENCE_FP8_GPU, REFERENCE_GPU, load_gpu, sheet_for
 

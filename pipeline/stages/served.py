@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from pipeline.build import machine
-from pipeline.build.execution import open_runner, why_cannot_execute
 from pipeline.build.job import BuildJob
+from pipeline.build.runners import open_runner, why_cannot_execute
 from pipeline.core.engine import BuildResult
 from pipeline.core.errors import PipelineError
 from pipeline.core.formats import Record
@@ -20,6 +19,7 @@ from pipeline.core.output_folder import MODEL, SERVED_ENGINES, SERVED_MODEL, wit
 from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.fixed_noise import noise_dependent
 from pipeline.core.runtime.progress import log
+from pipeline.execution import machine
 from pipeline.qdq.prepare.opset import PER_CHANNEL_OPSET
 from pipeline.release.deployment import BuiltEngine, Deployment, Interface
 from pipeline.release.workspace import Workspace

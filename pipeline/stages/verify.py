@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.build.backend_choice import why_unsuitable
-from pipeline.build.engine_file import read_engine
-from pipeline.build.execution import why_cannot_execute
 from pipeline.build.record import load_build
+from pipeline.build.runners import why_cannot_execute
 from pipeline.core.engine import BuildResult
 from pipeline.core.errors import InputError
 from pipeline.core.files import hash_file, write_atomic
@@ -41,6 +40,7 @@ from pipeline.core.stats import load_stats
 from pipeline.data.classes import read_class_list
 from pipeline.data.forms import exists_here
 from pipeline.data.sources import open_source
+from pipeline.execution.engine_file import read_engine
 from pipeline.release.deployment import BuiltEngine, Deployment, describe_interface, save_deployment
 from pipeline.release.manifest import write_manifest
 from pipeline.release.privacy import public_report

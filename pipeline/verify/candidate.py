@@ -4,10 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from pipeline.build import machine
-from pipeline.build.engine_file import is_engine
-from pipeline.build.execution import built_from, check_plugins, why_cannot_execute
-from pipeline.build.record import load_build
+from pipeline.build.record import built_from, check_plugins, load_build
+from pipeline.build.runners import why_cannot_execute
 from pipeline.core.engine import BuildResult
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import hash_file
@@ -21,6 +19,8 @@ from pipeline.core.plan import Plan
 from pipeline.core.recipe import Evidence
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
+from pipeline.execution import machine
+from pipeline.execution.engine_file import is_engine
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.read.stored_plan import plan_beside
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from pipeline.build.engine_runner import EngineRunner
 from pipeline.core.graph.model import Model
 from pipeline.core.options import GateLimits
 from pipeline.core.plan import Plan
@@ -11,11 +10,12 @@ from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Arrays, Source
 from pipeline.data.image_source import with_preprocessing
 from pipeline.data.preprocess import Preprocessing
+from pipeline.execution.runner import EngineRunner
 from pipeline.qdq.write.render import as_computed
 from pipeline.served.graph import ServedGraph, with_first_step
 from pipeline.verify.engine.engine_checks import EngineChecks
 from pipeline.verify.engine.engine_error import Comparison
-from pipeline.verify.engine.execution import check_shapes
+from pipeline.verify.engine.on_gpu import check_shapes
 from pipeline.verify.engine.without_float_model import at_any_score
 from pipeline.verify.gate.accuracy_checks import accuracy_checks
 from pipeline.verify.measure.compare import evaluate

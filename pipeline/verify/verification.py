@@ -10,8 +10,8 @@ import numpy as np
 import onnxruntime
 from pydantic import Field
 
-from pipeline.build.execution import open_runner
 from pipeline.build.profiles import profiles_for
+from pipeline.build.runners import open_runner
 from pipeline.core.engine import Profile
 from pipeline.core.errors import InputError
 from pipeline.core.formats import Record
@@ -42,7 +42,7 @@ from pipeline.verify.candidate import Candidate
 from pipeline.verify.diagnose.diagnosis import diagnose, from_outputs
 from pipeline.verify.diagnose.tracing import Tracer, probe
 from pipeline.verify.engine.engine_checks import EngineChecks
-from pipeline.verify.engine.execution import check_engine, comparison_for, time_against_fp16
+from pipeline.verify.engine.on_gpu import check_engine, comparison_for, time_against_fp16
 from pipeline.verify.findings import Check, Diagnosis, Probe, Speed, checked
 from pipeline.verify.gate.coverage_checks import built_shapes_check, plugin_check
 from pipeline.verify.gate.data_checks import clipping_check, data_checks

@@ -8,10 +8,11 @@ import numpy as np
 import pycuda.driver
 import pytest
 
-from pipeline.build import builder, machine, worker
+from pipeline.build import builder, worker
 from pipeline.build.pycuda_runner import PycudaRunner
 from pipeline.core.errors import MachineError
 from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.execution import machine
 from tests.graphs import Net
 from tests.standins import cuda
 from tests.standins.models import DYNAMIC, build, qdq_net

@@ -1,10 +1,10 @@
 import pytest
 
-from pipeline.build import machine
 from pipeline.build.backend_choice import choose_backend, compute_capabilities, rtx_covers
 from pipeline.core.errors import MachineError
 from pipeline.core.options import BackendOptions
 from pipeline.core.target import Target
+from pipeline.execution import machine
 from tests.views import view
 
 BOTH = ("tensorrt", "tensorrt-rtx")

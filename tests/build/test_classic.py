@@ -7,10 +7,10 @@ import pytest
 
 import pipeline
 from pipeline.build.implicit import entropy_calibrator
-from pipeline.build.runtime import load_runtime
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.recipe import Recipe
 from pipeline.data.sources import open_source
+from pipeline.execution.runtime import load_runtime
 from tests.graphs import Net, small_cnn
 from tests.standins.models import DYNAMIC, build, engines_in, half_net, qdq_net
 from tests.standins.tensorrt import V8, V10, V11, VERSIONS

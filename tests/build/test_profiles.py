@@ -3,10 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.build.profiles import covers, describe, profiles_for
+from pipeline.build.profiles import profiles_for
 from pipeline.core.errors import InputError
 from pipeline.core.options import ProfileOptions
 from pipeline.core.recipe_file import make_recipe
+from pipeline.execution.shapes import covers, describe
 from tests.graphs import Net
 
 

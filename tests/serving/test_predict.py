@@ -22,8 +22,8 @@ from pipeline.cli import execute
 from pipeline.core.runtime import parallel
 from pipeline.data.images import read_image
 from pipeline.serving.inputs import pictures
+from pipeline.serving.preparing import restored_in_tiles
 from pipeline.serving.results import run_lengths
-from pipeline.serving.tiles import restored_in_tiles
 from pipeline.serving.video import Video
 from tests.releases import passed_release
 from tests.tasks import test_maps

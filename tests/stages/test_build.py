@@ -9,14 +9,13 @@ import pytest
 
 import pipeline
 from pipeline.build import builder, worker
-from pipeline.build.engine_file import read_engine
-from pipeline.build.execution import built_from
-from pipeline.build.record import load_build
+from pipeline.build.record import built_from, load_build
 from pipeline.cli import execute
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.plan_file import save_plan
 from pipeline.core.recipe import Recipe
 from pipeline.core.target import load_target
+from pipeline.execution.engine_file import read_engine
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.read.stored_plan import plan_beside
 from pipeline.release.workspace import Workspace

@@ -12,7 +12,7 @@ from pipeline.core.recipe_file import make_recipe
 from pipeline.core.speed_records import Latency
 from pipeline.stages.build import build_command, check_machine
 from pipeline.stages.verify import verify_command
-from pipeline.verify.engine import execution as execute
+from pipeline.verify.engine import on_gpu
 from tests.graphs import Net
 from tests.standins.tensorrt import V8, V10, V11
 
@@ -122,7 +122,7 @@ def test_a_coarse_scale_is_not_blamed_on_the_engine(classic, tmp_path):
 def test_the_speed_gate(classic, tmp_path, monkeypatch, fp16_ms, verdict, advised):
     classic()
     timings = [Latency(median_ms=ms, p99_ms=ms, throughput=1000 / ms, runs=1) for ms in (1.0, fp16_ms)]
-    monkeypatch.setattr(execute, "measure_latency", lambda replays, rows: timings)
+    monkeypatch.setattr(on_gpu, "measure_latency", lambda replays, rows: timings)
     report = verify_on_the_gpu(tmp_path, min_speedup=1.5)
     assert (report.verdict, "FP16 is the better choice" in " ".join(report.notes)) == (verdict, advised)
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.build.engine_file import read_engine
 from pipeline.calibrators.threshold_file import METADATA_KEY, read_thresholds
 from pipeline.cli import execute
 from pipeline.core.errors import InputError
@@ -16,6 +15,7 @@ from pipeline.core.plan_file import load_plan
 from pipeline.core.recipe import Recipe
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.execution.engine_file import read_engine
 from pipeline.release.manifest import check_release
 from pipeline.stages.export import export_command
 from tests.datasets import save_image

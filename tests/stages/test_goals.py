@@ -10,7 +10,6 @@ import onnx
 import pytest
 
 import pipeline
-from pipeline.build import machine
 from pipeline.calibrators import observe
 from pipeline.cli import execute
 from pipeline.core.errors import InputError
@@ -18,6 +17,7 @@ from pipeline.core.graph.model_file import load_model
 from pipeline.core.plan_file import load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.execution import machine
 from pipeline.qdq.write.render import as_computed
 from pipeline.release.manifest import check_release
 from pipeline.speed.gpu import load_gpu

@@ -10,10 +10,10 @@ import yaml
 
 import pipeline
 import trt_pipeline
-from pipeline.build import machine
 from pipeline.cli import execute
 from pipeline.core.errors import InputError
 from pipeline.demo.dataset import write_demo
+from pipeline.execution import machine
 from pipeline.verify.report.schema import load_report
 from tests.graphs import small_cnn
 
@@ -123,7 +123,7 @@ def test_the_documented_ci_jobs_make_a_release(rtx, tmp_path, monkeypatch, reque
     jobs = documented_jobs()
     assert [execute(command) for command in jobs["cpu"]] == [0]
     shutil.rmtree("out/.trt-pipeline")
-    monkeypatch.setattr("pipeline.build.machine.find_gpu", REAL_FIND_GPU)
+    monkeypatch.setattr("pipeline.execution.machine.find_gpu", REAL_FIND_GPU)
     request.getfixturevalue("classic")()
     assert [execute(command) for command in jobs["gpu"]] == [0, 0, 0]
     assert execute(["check", "release", "--require", "executed"]) == 0

@@ -224,7 +224,7 @@ def test_bad_input_leaves_nothing(cnn, tmp_path):
 
 
 def test_require_executed_stops_at_once_without_a_gpu(cnn, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.build.machine.find_gpu", lambda: "there is no driver")
+    monkeypatch.setattr("pipeline.execution.machine.find_gpu", lambda: "there is no driver")
     with pytest.raises(MachineError, match="no driver"):
         verify_command(cnn[0], cnn[0], tmp_path / "out", make_recipe(val=cnn[1], require="executed"))
 

@@ -12,7 +12,8 @@ from types import ModuleType, SimpleNamespace
 import platformdirs
 import pytest
 
-from pipeline.build import builder, machine, runtime, timing, worker
+from pipeline.build import builder, worker
+from pipeline.execution import machine, runtime, timing
 from tests.standins import cuda
 from tests.standins.list_names import describe
 from tests.standins.tensorrt import RTX, V10, Controls, make_tensorrt

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from pipeline.execution.shapes import Point
 from pipeline.tasks.task import Task
 from pipeline.verify.engine.engine_error import Comparison
-from pipeline.verify.engine.profile_feeds import Point
 
 
 def check(rng, width, fault=0.0, rows=8):

@@ -4,12 +4,10 @@ import heapq
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from pipeline.build import machine
 from pipeline.build.backend_choice import choose_backend
-from pipeline.build.execution import RUNNERS
-from pipeline.build.job import BuildJob
+from pipeline.build.job import BuildJob, temporary_engine
 from pipeline.build.profiles import profiles_for
-from pipeline.build.timing import measure_latency
+from pipeline.build.runners import RUNNERS
 from pipeline.core.engine import Backend
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.options import BackendOptions, EngineOptions, ProfileOptions, SearchBudget
@@ -18,12 +16,13 @@ from pipeline.core.runtime.progress import track
 from pipeline.core.speed_records import TriedPlan
 from pipeline.core.target import Target
 from pipeline.core.wording import counted
+from pipeline.execution import machine
+from pipeline.execution.timing import load_opt_feed, measure_latency
 from pipeline.qdq.write.render import render
 from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.budget import record_judgement
 from pipeline.quantization.state import QuantizationState
 from pipeline.speed.pruning import runs_of
-from pipeline.verify.engine.execution import load_opt_feed, temporary_engine
 
 RIVALS = 3  # chosen: each costs one engine build
 MEASURED_SLOWER: Reason = ("slower", "measured to be slower when quantized")

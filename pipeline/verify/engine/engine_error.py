@@ -15,9 +15,9 @@ import numpy as np
 from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.core.sqnr import ErrorSums
+from pipeline.execution.shapes import Point
 from pipeline.tasks.task import Task
 from pipeline.verify.engine.engine_checks import ErrorSplit, ShapeCheck
-from pipeline.verify.engine.profile_feeds import Point
 from pipeline.verify.measure.output_error import ErrorTable, PartKey
 from pipeline.verify.measure.screening import screen, screen_reference
 from pipeline.verify.measure.tally import Reading, read_batch, reading_errors

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from pipeline.build.layer_list import PROFILE_TAG
-from pipeline.build.profiles import POINTS, describe
+from pipeline.build.profiles import POINTS
 from pipeline.core.engine import BuildResult, Profile, Shape, ShapeRange
 from pipeline.core.files import hash_values
 from pipeline.core.graph.model import Model, raw_bytes
@@ -15,6 +15,7 @@ from pipeline.core.graph.nodes import reads
 from pipeline.core.graph.operators import WEIGHTED_OPS
 from pipeline.core.graph.traversal import plugin_dependent
 from pipeline.core.wording import counted, listed
+from pipeline.execution.shapes import describe
 from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.verify.findings import Check, checked
 from pipeline.verify.measure.other_shapes import describe_shapes

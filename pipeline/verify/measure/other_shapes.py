@@ -12,9 +12,9 @@ from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays, Batch, Sample, Source
 from pipeline.core.sqnr import ErrorSums
 from pipeline.core.wording import listed
+from pipeline.execution.shapes import feeds_at
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.task import Task
-from pipeline.verify.engine.profile_feeds import feeds_at
 from pipeline.verify.figures import decibels
 from pipeline.verify.findings import Check, checked
 from pipeline.verify.measure.output_error import ErrorTable, PartKey

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from pydantic import Field, InstanceOf
 
-from pipeline.build.profiles import describe
 from pipeline.core.engine import Profile
 from pipeline.core.formats import Record, load_record
 from pipeline.core.output_folder import SAMPLES_PAGE
@@ -16,6 +15,7 @@ from pipeline.core.recipe import Evidence
 from pipeline.core.runtime.timing import StageTimes
 from pipeline.core.speed_records import Goal, TimeEstimate, TradeOff, against_fp16, is_slower, take_goal
 from pipeline.core.wording import counted, listed, printable
+from pipeline.execution.shapes import describe
 from pipeline.tasks.restore import IMPROVEMENT
 from pipeline.verify.engine.audit import Audit
 from pipeline.verify.engine.engine_checks import EngineChecks

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from pipeline.build import machine
+from pipeline.execution import machine
 
 STREAM_NON_BLOCKING = 1  # or work on the default stream, by any thread, would break a capture
 CAPTURE_MODE_THREAD_LOCAL = 1  # other threads may go on allocating during a capture

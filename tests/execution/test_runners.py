@@ -4,11 +4,11 @@ import sys
 import numpy as np
 import pytest
 
-from pipeline.build.execution import RUNNERS
-from pipeline.build.runtime import load_runtime
+from pipeline.build.runners import RUNNERS
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.execution.runtime import load_runtime
 from tests.graphs import Net
 from tests.standins.models import DYNAMIC, build, qdq_net
 from tests.standins.tensorrt import V8, V10, V11, VERSIONS

@@ -10,12 +10,12 @@ import numpy as np
 import platformdirs
 import pytest
 
-from pipeline.build import runtime_cache, timing
-from pipeline.build.contexts import MAX_CONTEXTS
-from pipeline.build.dlpack import is_on_gpu
-from pipeline.build.execution import RUNNERS
 from pipeline.build.polygraphy_runner import PolygraphyRunner
+from pipeline.build.runners import RUNNERS
 from pipeline.core.errors import InputError, MachineError
+from pipeline.execution import contexts, timing
+from pipeline.execution.contexts import MAX_CONTEXTS
+from pipeline.execution.dlpack import is_on_gpu
 from tests.graphs import Net
 from tests.standins.cuda import DeviceArray
 from tests.standins.tensorrt import RTX, V8, V10, V11, VERSIONS, serialized
@@ -315,14 +315,14 @@ def test_rtx_runs_without_a_usable_cache_folder(machine, tmp_path, monkeypatch):
 
 
 def test_the_cache_folder_is_bounded(machine, tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime_cache, "KEPT_FILES", 2)
+    monkeypatch.setattr(contexts, "KEPT_FILES", 2)
     for largest in (3, 4, 5):
         compilations_of_a_load(machine(RTX, profiles=[{name: [(1, 4), (1, 4), (largest, 4)] for name in "xy"}]))
     assert len(list((tmp_path / "user cache").rglob("*.cache"))) == 2
 
 
 def test_opening_an_engine_imports_nothing_heavy():
-    listing = "import sys, pipeline.build.execution, pipeline.build.timing; print(*sys.modules)"
+    listing = "import sys, pipeline.build.runners, pipeline.execution.timing; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", listing], text=True).split()
     heavy = ("pipeline.verify", "pipeline.qdq", "pipeline.tasks", "scipy", "matplotlib")
     assert not [name for name in modules if name.startswith(heavy)]

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, get_args
 
-from pipeline.build import machine
-from pipeline.build.machine import EXTRAS, MODULES, install_advice
 from pipeline.core.engine import Backend
 from pipeline.core.errors import InputError, MachineError, one_line
 from pipeline.core.recipe import TrtVersion, trt_generation
+from pipeline.execution import machine
+from pipeline.execution.machine import EXTRAS, MODULES, install_advice
 
 ERROR_SEVERITIES = ("INTERNAL_ERROR", "ERROR")
 KEPT_ERRORS = 8  # a chosen bound, so that an error message stays readable

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from pipeline.core.engine import ShapeRange
-from pipeline.verify.engine.profile_feeds import feeds_at, profile_points
+from pipeline.execution.shapes import feeds_at, profile_points
 
 
 def numbered(count):

@@ -11,19 +11,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.build import machine
-from pipeline.build.batching import infer_in_parts
-from pipeline.build.binding import Binding, Shapes
-from pipeline.build.buffers import CudaLibrary
-from pipeline.build.contexts import Contexts
-from pipeline.build.dlpack import DeviceTensor, borrow, is_on_gpu
-from pipeline.build.engine_file import EngineFile, read_engine
-from pipeline.build.profiles import covers
-from pipeline.build.runtime import load_runtime
-from pipeline.build.runtime_cache import cache_name
 from pipeline.core.engine import BACKEND_TITLES, Profile, Shape, ShapeRange
 from pipeline.core.errors import InputError, MachineError, PipelineError, one_line
 from pipeline.core.samples import Arrays
+from pipeline.execution import machine
+from pipeline.execution.binding import Binding, Shapes
+from pipeline.execution.buffers import CudaLibrary
+from pipeline.execution.contexts import Contexts, cache_name
+from pipeline.execution.dlpack import DeviceTensor, borrow, is_on_gpu
+from pipeline.execution.engine_file import EngineFile, read_engine
+from pipeline.execution.runtime import load_runtime
+from pipeline.execution.shapes import covers, infer_in_parts
 
 Self = TypeVar("Self", bound="EngineRunner")
 REMEMBERED_SHAPES = 1024  # a chosen bound on the shapes whose profile is not looked up again

@@ -5,14 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.build import machine, worker
+from pipeline.build import worker
 from pipeline.build.backend_choice import why_unsuitable
-from pipeline.build.execution import why_cannot_execute
+from pipeline.build.runners import why_cannot_execute
 from pipeline.core.engine import BuildResult
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.options import EngineOptions
 from pipeline.core.recipe import Recipe
 from pipeline.core.speed_records import Goal
+from pipeline.execution import machine
 from pipeline.speed.gpu import load_gpu
 from pipeline.stages.build import check_machine
 from tests.standins.models import qdq_net
@@ -45,7 +46,7 @@ def test_rtx_is_asked_about_an_engine_without_a_build_record(classic, tmp_path, 
 
 def test_a_run_that_needs_execution_stops_early_if_the_real_rtx_refuses(rtx, monkeypatch):
     monkeypatch.setattr(machine, "find_gpu", lambda: machine.Gpu("Imagined GPU", (1, 0)))
-    monkeypatch.setattr("pipeline.build.cudart.load_cudart", lambda: True)
+    monkeypatch.setattr("pipeline.execution.cudart.load_cudart", lambda: True)
     check_machine(Recipe(backend="tensorrt-rtx"))
     with pytest.raises(MachineError, match=r"In a trial, TensorRT-RTX .* cannot run the engine on Imagined GPU"):
         check_machine(Recipe(backend="tensorrt-rtx", require="executed", compute_capability=("7.5",)))

@@ -1,18 +1,11 @@
 """What needs a GPU: running an engine, comparing it with its simulation, and timing it against FP16."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
-from pipeline.build.engine_runner import EngineRunner
-from pipeline.build.execution import open_runner
-from pipeline.build.job import BuildJob
-from pipeline.build.timing import measure_latency
-from pipeline.core.engine import Profile
+from pipeline.build.job import BuildJob, temporary_engine
 from pipeline.core.errors import InputError, PipelineError
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.operators import is_plugin
@@ -23,13 +16,15 @@ from pipeline.core.runtime.progress import log, track
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Source
 from pipeline.core.speed_records import MIN_USEFUL_SPEEDUP
+from pipeline.execution.runner import EngineRunner
+from pipeline.execution.shapes import feeds_at, profile_points
+from pipeline.execution.timing import load_opt_feed, measure_latency
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
 from pipeline.qdq.write.to_fp16 import all_fp16
 from pipeline.tasks.task import Task
 from pipeline.verify.engine.engine_checks import EngineChecks
 from pipeline.verify.engine.engine_error import Comparison
-from pipeline.verify.engine.profile_feeds import feeds_at, profile_points
 
 BATCHES_AT_EACH_SHAPE = 5  # chosen: enough for a majority vote on each row
 
@@ -124,20 +119,3 @@ def _fp16_engine(engine: EngineRunner, float_model: Model, options: EngineOption
         BuildJob(half, read_plan(half), engine.backend, options.builder), [profile] if profile else [], options
     ) as fp16:
         yield fp16
-
-
-@contextmanager
-def temporary_engine(job: BuildJob, profiles: list[Profile], options: EngineOptions) -> Iterator[EngineRunner]:
-    """Builds an engine that is only timed, and opens it on the GPU."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "timed.engine")
-        job.build(profiles, path)
-        with open_runner(path, replace(options, builder=replace(options.builder, dla_core=0))) as engine:
-            yield engine
-
-
-def load_opt_feed(engine: EngineRunner, source: Source) -> int:
-    """Runs one feed of the first profile's opt shapes, for `measure_latency` to time. Returns its rows."""
-    feed = next(feeds_at(source, {name: bounds.opt for name, bounds in engine.profiles[0].items()}))
-    engine.infer(feed, 0)
-    return next((len(array) for array in feed.values() if array.ndim), 1)

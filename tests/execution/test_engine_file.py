@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.build.engine_file import is_engine, read_engine, with_ultralytics_header
 from pipeline.core.errors import InputError
+from pipeline.execution.engine_file import is_engine, read_engine, with_ultralytics_header
 from tests.graphs import Net, small_cnn
 
 CLASSIC = b"ftrt" + bytes(20) + bytes([10, 3, 0, 26])

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from pipeline.build.buffers import Buffers, Tensor, output_allocator
-from pipeline.build.dlpack import DeviceTensor
-from pipeline.build.driver import Stream
-from pipeline.build.runtime import Runtime
 from pipeline.core.engine import Shape
 from pipeline.core.samples import Arrays
+from pipeline.execution.buffers import Buffers, Tensor, output_allocator
+from pipeline.execution.dlpack import DeviceTensor
+from pipeline.execution.driver import Stream
+from pipeline.execution.runtime import Runtime
 
 # TensorRT needs one, in which it finishes its work on new shapes. The second spares a capture for a rare shape.
 PLAIN_RUNS_BEFORE_CAPTURE = 2

@@ -1,20 +1,28 @@
 """An engine's execution contexts: one for each recent set of input shapes, as each CUDA graph needs its own."""
 
+import hashlib
+import zlib
 from collections import OrderedDict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import platformdirs
 
-from pipeline.build.binding import Binding, Shapes, check
-from pipeline.build.buffers import Buffers, CudaLibrary
-from pipeline.build.driver import Stream
-from pipeline.build.runtime import Runtime
-from pipeline.build.runtime_cache import RuntimeCache
+from pipeline.core.errors import MachineError
+from pipeline.core.files import hash_values, write_atomic
+from pipeline.execution.binding import Binding, Shapes, check
+from pipeline.execution.buffers import Buffers, CudaLibrary
+from pipeline.execution.driver import Stream
+from pipeline.execution.runtime import Runtime
 
 MAX_CONTEXTS = 8  # chosen: one for each size of the default batch range
 # 8.6 allows one context for each profile, and 10.0 lacks the calls with which several share their memory.
 FIRST_WITH_SHARED_CONTEXTS = (10, 1)
+KEPT_FILES = 32  # a chosen bound: every build is a new engine, and --tune makes several
+DIGEST_BYTES = hashlib.sha256().digest_size
+NO_USABLE_FOLDER = (OSError, MachineError, RuntimeError)  # the last is for a user without a home
 
 
 class Contexts:
@@ -111,3 +119,47 @@ class Contexts:
         binding = Binding(self._runtime, self._engine, context, self._buffers, self.stream, self._cuda_graphs)
         self._resources.callback(binding.close)
         return binding
+
+
+def cache_name(engine: bytes, machine: str) -> str:
+    """Returns the name of an engine's cache on a runtime and GPU. A clash only costs time, so a quick hash serves."""
+    return f"{hash_values(zlib.crc32(engine), len(engine), machine)}.cache"
+
+
+class RuntimeCache:
+    """An IRuntimeCache and its file. Where that is damaged or cannot be written, kernels are compiled again."""
+
+    def __init__(self, config: Any, name: str) -> None:
+        self._name, self._digest = name, b""
+        self._cache = config.create_runtime_cache()  # the config does not keep it alive
+        with suppress(*NO_USABLE_FOLDER):
+            self._load()
+        config.set_runtime_cache(self._cache)
+
+    @property
+    def _path(self) -> Path:
+        return platformdirs.user_cache_path("trt-pipeline", appauthor=False) / "rtx" / self._name
+
+    def save(self) -> None:
+        """Writes the file if it lacks kernels, and deletes those that have gone unused for longest."""
+        serialized = self._cache.serialize()
+        if serialized is None:
+            return
+        content = bytes(serialized)
+        digest = hashlib.sha256(content).digest()
+        if digest == self._digest:
+            return
+        with suppress(*NO_USABLE_FOLDER):
+            write_atomic(self._path, digest + content)
+            self._digest = digest
+            files = sorted(self._path.parent.glob("*.cache"), key=lambda path: path.stat().st_mtime)
+            for path in files[:-KEPT_FILES]:
+                path.unlink()
+
+    def _load(self) -> None:
+        stored = self._path.read_bytes()
+        digest, content = stored[:DIGEST_BYTES], stored[DIGEST_BYTES:]
+        # TensorRT checks that the cache suits this machine. The digest keeps damaged code from the GPU.
+        if hashlib.sha256(content).digest() == digest and self._cache.deserialize(content):
+            self._digest = digest
+            self._path.touch()

@@ -7,11 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from pipeline.build import layer_list
-from pipeline.build.engine_runner import EngineRunner
-from pipeline.build.execution import open_runner
 from pipeline.build.inspector import engine_information
 from pipeline.build.job import BuildJob
-from pipeline.build.profiles import covers
+from pipeline.build.runners import open_runner
 from pipeline.core.engine import BACKEND_TITLES, Backend
 from pipeline.core.errors import InputError
 from pipeline.core.files import hash_file
@@ -26,6 +24,8 @@ from pipeline.core.runtime.fixed_noise import noise_dependent
 from pipeline.core.runtime.progress import log, track
 from pipeline.core.samples import Arrays, Source
 from pipeline.core.wording import counted
+from pipeline.execution.runner import EngineRunner
+from pipeline.execution.shapes import Point, covers, feeds_at
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.write.render import as_computed
 from pipeline.release.acceptance import Acceptance
@@ -39,10 +39,8 @@ from pipeline.tasks.task import Task
 from pipeline.verify.engine.audit import audit
 from pipeline.verify.engine.engine_checks import EngineChecks
 from pipeline.verify.engine.engine_error import Comparison
-from pipeline.verify.engine.execution import check_engine, comparison_for, time_against_fp16
-from pipeline.verify.engine.profile_feeds import Point, feeds_at
-from pipeline.verify.engine.score_drift import ScoreRecorder, score_drift
-from pipeline.verify.engine.without_float_model import at_any_score, unquantized
+from pipeline.verify.engine.on_gpu import check_engine, comparison_for, time_against_fp16
+from pipeline.verify.engine.without_float_model import ScoreRecorder, at_any_score, score_drift, unquantized
 
 
 @dataclass

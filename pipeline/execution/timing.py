@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.build.engine_runner import EngineRunner
+from pipeline.core.samples import Source
 from pipeline.core.speed_records import Latency
+from pipeline.execution.runner import EngineRunner
+from pipeline.execution.shapes import feeds_at
 
 WARM_UP_MS = 200  # trtexec's default, in which the GPU's clocks rise
 MIN_RUNS = 10  # trtexec's default
@@ -46,3 +48,10 @@ def _summary(milliseconds: list[float], rows: int) -> Latency:
     median, p99 = np.percentile(milliseconds, (50, 99)).tolist()
     runs = len(milliseconds)
     return Latency(median_ms=median, p99_ms=p99, throughput=1000 * rows * runs / sum(milliseconds), runs=runs)
+
+
+def load_opt_feed(engine: EngineRunner, source: Source) -> int:
+    """Runs one feed of the first profile's opt shapes, for `measure_latency` to time. Returns its rows."""
+    feed = next(feeds_at(source, {name: bounds.opt for name, bounds in engine.profiles[0].items()}))
+    engine.infer(feed, 0)
+    return next((len(array) for array in feed.values() if array.ndim), 1)

@@ -1,0 +1,1 @@
+"""Executing engines: the GPU, TensorRT's runtime, buffers, CUDA graphs and timing."""
