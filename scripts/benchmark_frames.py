@@ -22,7 +22,7 @@ import numpy as np
 import trt_pipeline
 from pipeline.core.options import DataOptions
 from pipeline.core.recipe import Recipe
-from pipeline.data.text_tables import read_text_rows
+from pipeline.data.text.tables import read_text_rows
 from pipeline.serving.inputs import pictures
 from pipeline.serving.predictor import Predictor
 from pipeline.serving.preparing import host_pixels

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import generalized_box_iou_loss
 
-from pipeline.data.fitting import letterbox
+from pipeline.data.resizing import letterbox
 from pipeline.demo.scenes import CLASS_NAMES, MAX_SHAPES, draw_scene
 
 SIDE = 128

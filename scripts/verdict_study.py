@@ -29,7 +29,7 @@ from pipeline.data.sources import open_source
 from pipeline.demo.dataset import write_demo
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
 from pipeline.tasks.classify import Classify
-from pipeline.tasks.consensus import task_for
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.tasks.task import Task
 from pipeline.verify.gate.accuracy_checks import accuracy_checks
 from pipeline.verify.measure import bootstrap

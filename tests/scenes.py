@@ -9,8 +9,8 @@ from pipeline.core.options import TaskHints
 from pipeline.core.recipe import Recipe
 from pipeline.core.samples import Batch, Geometry, Instance, Sample, Source
 from pipeline.data.recording import RecordedRunner
-from pipeline.tasks.consensus import task_for
 from pipeline.tasks.detection.layouts.yolo import DenseHead
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.verify.measure.compare import evaluate
 from pipeline.verify.measure.judge import Judge
 from tests.graphs import Net

@@ -16,8 +16,8 @@ from pipeline.core.plan import Plan
 from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Source
+from pipeline.data.model.yolo import has_yolo_metadata
 from pipeline.data.preprocess import preprocessing_for
-from pipeline.data.yolo_export import has_yolo_metadata
 from pipeline.execution.shapes import in_range
 
 POINTS = ("min", "opt", "max")

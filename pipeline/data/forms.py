@@ -8,9 +8,9 @@ from typing import Literal, get_args
 from pipeline.core.errors import InputError
 from pipeline.core.options import DataOptions
 from pipeline.data.json_files import is_json_list
-from pipeline.data.label_lists import read_label_list
+from pipeline.data.labels.lists import read_label_list
 from pipeline.data.listing import ARRAY_SUFFIXES, AUDIO_SUFFIXES, IMAGE_SUFFIXES, exists, files_under
-from pipeline.data.text_tables import TEXT_SUFFIXES
+from pipeline.data.text.tables import TEXT_SUFFIXES
 
 Form = Literal["images", "COCO", "arrays", "text", "audio", "list"]
 SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?", re.IGNORECASE)

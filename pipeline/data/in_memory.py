@@ -17,17 +17,16 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
 from pipeline.core.options import DataOptions
 from pipeline.core.runtime.user_code import running_user_code
-from pipeline.data.array_files import Spool
-from pipeline.data.array_source import FeedRecord, source_of_feeds, source_of_stack
-from pipeline.data.audio_source import audio_source
-from pipeline.data.class_folders import plain_images
-from pipeline.data.feeds import to_numpy
-from pipeline.data.image_source import image_source
+from pipeline.data.arrays.feeds import to_numpy
+from pipeline.data.arrays.files import Spool
+from pipeline.data.arrays.polygraphy import spooled_records
+from pipeline.data.arrays.source import FeedRecord, source_of_feeds, source_of_stack
+from pipeline.data.file_source import audio_source, image_source
 from pipeline.data.items import ItemSource
+from pipeline.data.labels.files import unlabelled
+from pipeline.data.labels.targets import with_targets
 from pipeline.data.limits import MAX_SAMPLES
 from pipeline.data.listing import AUDIO_SUFFIXES
-from pipeline.data.polygraphy_inputs import spooled_records
-from pipeline.data.targets import with_targets
 
 POSITIONAL = re.compile(r"arr_(\d+)")
 
@@ -61,7 +60,7 @@ class HeldData:
         """Returns the data as the same files would give it."""
         if self.images and self.images[0].suffix.lower() in AUDIO_SUFFIXES:
             root = Path(os.path.commonpath([path.parent for path in self.images]))
-            return audio_source(plain_images(root, self.images), self.name, model, options)
+            return audio_source(unlabelled(root, self.images), self.name, model, options)
         if self.images:
             return source_of_images(self.images, self.name, model, options, labels)
         records = [_by_position(record, model) for record in self.records]
@@ -75,7 +74,7 @@ def source_of_images(
 ) -> ItemSource:
     """Returns a source of image files that were given one by one. Their only labels are those of --targets."""
     root = Path(os.path.commonpath([image.parent for image in images]))
-    plain = plain_images(root, images)
+    plain = unlabelled(root, images)
     paired = with_targets(plain, root, options) if labels and options.targets else None
     return image_source(paired or plain, name, model, options)
 

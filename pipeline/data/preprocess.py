@@ -15,10 +15,10 @@ from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.core.options import PreprocessOptions
 from pipeline.core.recipe import Recipe, Resize
 from pipeline.core.samples import Arrays, Geometry
-from pipeline.data.charset import is_ctc, lists_its_characters
 from pipeline.data.limits import MAX_INPUT_SIDE
-from pipeline.data.side_inputs import SideInput, can_fill, side_inputs
-from pipeline.data.yolo_export import has_yolo_metadata, is_yolo
+from pipeline.data.model.charset import is_ctc, lists_its_characters
+from pipeline.data.model.side_inputs import SideInput, can_fill, side_inputs
+from pipeline.data.model.yolo import has_yolo_metadata, is_yolo
 
 Layout = Literal["NCHW", "NHWC"]
 NVINFER_PAD = 0  # DeepStream pads with black
@@ -124,7 +124,7 @@ class Preprocessing:
         return geometry
 
     def _as_input(self, pixels: np.ndarray) -> np.ndarray:
-        from pipeline.data.fitting import channels_first
+        from pipeline.data.resizing import channels_first
 
         planar = self.layout == "NCHW"
         pixels = (channels_first(pixels) if planar else np.ascontiguousarray(pixels))[None]
@@ -150,21 +150,21 @@ class Preprocessing:
         return TypeAdapter(cls).validate_python(values)
 
     def _fit(self, image: np.ndarray, canvas: np.ndarray | None = None) -> tuple[np.ndarray, Geometry]:
-        from pipeline.data import fitting  # OpenCV is slow to import
+        from pipeline.data import resizing  # OpenCV is slow to import
 
         size = self.width, self.height
         if self.resize in ("letterbox", "top-left"):
-            pixels, geometry = fitting.letterbox(image, size, self.pad, self.resize == "letterbox", canvas)
+            pixels, geometry = resizing.letterbox(image, size, self.pad, self.resize == "letterbox", canvas)
         elif self.resize == "native":
-            pixels, geometry = fitting.without_resizing(image, size)
+            pixels, geometry = resizing.without_resizing(image, size)
         elif self.resize == "line":
-            pixels, geometry = fitting.text_line(image, size, self.pad)
+            pixels, geometry = resizing.text_line(image, size, self.pad)
         elif self.resize == "crop":
-            pixels, geometry = fitting.centre_crop(image, size, self.crop_fraction)
+            pixels, geometry = resizing.centre_crop(image, size, self.crop_fraction)
         else:
-            pixels, geometry = fitting.stretch(image, size)
+            pixels, geometry = resizing.stretch(image, size)
         if self.channel_order == "gray":
-            return fitting.to_gray(pixels), geometry
+            return resizing.to_gray(pixels), geometry
         return pixels[..., ::-1] if self.channel_order == "bgr" else pixels, geometry
 
 

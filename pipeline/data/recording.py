@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.core.graph.model import hash_arrays
 from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays
-from pipeline.data.array_files import Spool, StoredArray
+from pipeline.data.arrays.files import Spool, StoredArray
 
 RECORDED_BYTES = 2 << 30  # a chosen disk budget; what doesn't fit is computed again
 

@@ -10,31 +10,38 @@ from pipeline.core.graph.model import Model
 from pipeline.core.options import DataOptions
 from pipeline.core.recipe import Recipe
 from pipeline.core.samples import Source
-from pipeline.data.array_files import arrays_in
-from pipeline.data.array_source import FeedRecord, source_of_feeds, source_of_stack
+from pipeline.data.arrays.files import arrays_in
+from pipeline.data.arrays.polygraphy import DEFAULT_FUNCTION, json_records, script_records
+from pipeline.data.arrays.source import FeedRecord, source_of_feeds, source_of_stack
 from pipeline.data.audio import takes_a_waveform
-from pipeline.data.audio_source import audio_source
-from pipeline.data.charset import is_ctc
-from pipeline.data.class_folders import images_by_class, plain_images
-from pipeline.data.classes import given_class_names, is_classifier, is_unstated
-from pipeline.data.coco import images_of_coco, is_coco
-from pipeline.data.companions import Companions, find_companions
-from pipeline.data.dataset_folder import DatasetFolder, dataset_folder
+from pipeline.data.file_source import audio_source, image_source
 from pipeline.data.forms import SCRIPT
-from pipeline.data.image_source import ImageSet, image_source
 from pipeline.data.in_memory import source_of_images
 from pipeline.data.items import ItemSource
 from pipeline.data.json_files import is_json_list, read_json
-from pipeline.data.label_lists import read_label_list
-from pipeline.data.listing import ARRAY_SUFFIXES, AUDIO_SUFFIXES, IMAGE_SUFFIXES, exists, under, with_suffix
-from pipeline.data.own_files import is_own_json
-from pipeline.data.polygraphy_inputs import DEFAULT_FUNCTION, json_records, script_records
+from pipeline.data.labels.class_folders import files_by_class
+from pipeline.data.labels.coco import images_of_coco, is_coco
+from pipeline.data.labels.dataset_folder import DatasetFolder, dataset_folder
+from pipeline.data.labels.files import FileSet, unlabelled
+from pipeline.data.labels.lists import read_label_list
+from pipeline.data.labels.targets import Companions, find_companions, with_targets
+from pipeline.data.labels.transcripts import FORMS as TRANSCRIPT_FORMS
+from pipeline.data.labels.transcripts import files_of_list, refuse_unused, with_transcripts
+from pipeline.data.listing import (
+    ARRAY_SUFFIXES,
+    AUDIO_SUFFIXES,
+    IMAGE_SUFFIXES,
+    exists,
+    is_own_json,
+    under,
+    with_suffix,
+)
+from pipeline.data.model.charset import is_ctc
+from pipeline.data.model.classes import given_class_names
+from pipeline.data.model.kinds import gives_a_map, is_classifier, is_unstated
 from pipeline.data.preprocess import refuse_unprepared
-from pipeline.data.targets import gives_a_map, with_targets
-from pipeline.data.text_source import text_source
-from pipeline.data.text_tables import TEXT_SUFFIXES
-from pipeline.data.transcripts import FORMS as TRANSCRIPT_FORMS
-from pipeline.data.transcripts import files_of_list, refuse_unused, with_transcripts
+from pipeline.data.text.source import text_source
+from pipeline.data.text.tables import TEXT_SUFFIXES
 
 Split = Literal["calib", "val"]
 FORMS = (
@@ -114,11 +121,11 @@ def _open_file(path: Path, model: Model, options: DataOptions, split: Split, lab
     if suffix in TEXT_SUFFIXES:
         return _open_table(path, model, options, labels)
     if suffix in AUDIO_SUFFIXES:
-        return audio_source(plain_images(path.parent, [path]), path, model, options)
+        return audio_source(unlabelled(path.parent, [path]), path, model, options)
     if suffix in ARRAY_SUFFIXES:
         return source_of_stack(FeedRecord(path.name, str(path), arrays_in(path)), model, options, labels)
     if suffix in (".yaml", ".yml"):
-        from pipeline.data.dataset_yaml import images_of_yaml
+        from pipeline.data.labels.data_yaml import images_of_yaml
 
         return image_source(images_of_yaml(path, model, options, split, labels), path, model, options)
     if suffix == ".json":
@@ -152,9 +159,9 @@ def _open_recordings(
     folder: Path, files: list[Path], model: Model, options: DataOptions, split: Split, labels: bool
 ) -> ItemSource:
     recordings = with_suffix(files, AUDIO_SUFFIXES)
-    found = plain_images(folder, recordings)
+    found = unlabelled(folder, recordings)
     if labels and is_classifier(model, options):
-        found = images_by_class(folder, recordings, model, options, split == "val")
+        found = files_by_class(folder, recordings, model, options, split == "val")
     elif labels and (is_ctc(model, options) or is_unstated(options)):
         found = with_transcripts(found, folder, files, options)
         if found.labelled and not is_ctc(model, options):
@@ -179,7 +186,7 @@ def _open_folder(root: Path, model: Model, options: DataOptions, split: Split, l
     if images:
         images, companions = find_companions(images, gives_a_map(model, options))
         found = _labelled_images(data._replace(images=images), companions, model, options, split) if labels else None
-        return image_source(found or plain_images(folder, images), folder, model, options)
+        return image_source(found or unlabelled(folder, images), folder, model, options)
     if saved := [path for path in with_suffix(files, frozenset({".json"})) if not is_own_json(path)]:
         return source_of_feeds(json_records(saved, folder), model, options, labels)
     raise InputError(f"{folder} holds no images, recordings, .npz or .npy files. Give --{split} {FORMS}.")
@@ -187,14 +194,14 @@ def _open_folder(root: Path, model: Model, options: DataOptions, split: Split, l
 
 def _labelled_images(
     data: DatasetFolder, companions: Companions, model: Model, options: DataOptions, split: Split
-) -> ImageSet | None:
-    from pipeline.data.folder_labels import warn_of_unread_labels, with_labels_inside  # it imports yaml
+) -> FileSet | None:
+    from pipeline.data.labels.dataset_folder import warn_of_unread_labels, with_labels_inside  # it imports yaml
 
-    found, plain = None, plain_images(data.samples, data.images)
+    found, plain = None, unlabelled(data.samples, data.images)
     if is_ctc(model, options):
         return with_transcripts(plain, data.samples, under(data.samples, data.files), options)
     if is_classifier(model, options) and not options.targets:
-        found = images_by_class(data.samples, data.images, model, options, split == "val")
+        found = files_by_class(data.samples, data.images, model, options, split == "val")
     elif gives_a_map(model, options):
         found = with_targets(plain, data.samples, options, companions=companions)
     found = found or with_labels_inside(data.root, data.images, data.files, model, options)

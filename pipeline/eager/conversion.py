@@ -16,11 +16,10 @@ from pipeline.core.stats import TensorStats, pooled
 from pipeline.core.target import Scheme
 from pipeline.core.wording import listed
 from pipeline.eager.fake_quant import QUANTIZERS, FakeQuantizer, FakeQuantizers
-from pipeline.eager.given_plan import GivenPlan
+from pipeline.eager.given_plan import GivenPlan, PlanStart
 from pipeline.eager.layer_thresholds import activation_threshold, weight_steps
 from pipeline.eager.nested import Call
 from pipeline.eager.observation import Observer, observer_of, remove_hooks
-from pipeline.eager.plan_start import PlanStart
 from pipeline.eager.sites import Operand, Site, tracker_of
 from pipeline.eager.traced import Traced, frozen_copy, layer_weights, trace
 from pipeline.qdq.grid import Grid

@@ -12,9 +12,8 @@ import torch
 from pipeline.core.errors import InputError
 from pipeline.core.runtime.progress import log, track
 from pipeline.core.target import Scheme
-from pipeline.eager.dense_noise import dense_noise
 from pipeline.eager.fake_quant import FakeQuantizers, quantizers_of
-from pipeline.eager.nested import Call
+from pipeline.eager.nested import Call, float_tensors_in
 from pipeline.eager.sites import Handler, Site, tracker_of
 from pipeline.eager.traced import frozen_copy
 
@@ -209,3 +208,32 @@ def _augmented(call: Call, random: np.random.Generator) -> Call:
     images = call.args[0].flip(3) if random.integers(2) else call.args[0]
     shifts = [round(random.uniform(-MOST_SHIFT, MOST_SHIFT) * side) for side in images.shape[2:]]
     return Call((images.roll(shifts, (2, 3)),), {})
+
+
+def dense_noise(given: Any, wanted: Any) -> torch.Tensor | None:
+    """Returns the noise in the scores, and in the other channels weighted by the best score at their position.
+
+    It is None unless every float output has scores: channels that stay within 0..1.
+    """
+    noise, by_place = [], dict(float_tensors_in(given))
+    for place, values in float_tensors_in(wanted):
+        found = _scores(values)
+        if found is None or place not in by_place or by_place[place].shape != values.shape:
+            return None
+        axis, is_score = found
+        difference = by_place[place].float() - values.float()
+        best_score = (values * is_score).amax(axis, keepdim=True)
+        # By magnitude, since a few boxes that flip between two objects would decide a sum of squares.
+        beside = (difference * ~is_score).abs() * best_score
+        noise.append(torch.stack([(difference * is_score).square().mean(), beside.mean()]))
+    return torch.stack(noise).sum(0) if noise else None
+
+
+def _scores(values: torch.Tensor) -> tuple[int, torch.Tensor] | None:
+    """Returns the channel axis, and a mask of the channels that are scores."""
+    inside = (values >= 0) & (values <= 1)
+    for axis in (1, values.ndim - 1) if values.ndim >= 3 else ():
+        is_score = inside.all([other for other in range(values.ndim) if other != axis], keepdim=True)
+        if is_score.any():
+            return axis, is_score
+    return None

@@ -11,8 +11,8 @@ from pipeline.core.graph.model import Model, TensorSpec, raw_bytes
 from pipeline.core.options import Compute
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Arrays, Sample, Source
-from pipeline.data.array_files import Spool
-from pipeline.data.array_source import InputSlice
+from pipeline.data.arrays.files import Spool
+from pipeline.data.arrays.source import InputSlice
 from pipeline.data.items import Item, ItemSource
 
 # Both are chosen bounds on time and disk space.

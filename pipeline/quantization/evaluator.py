@@ -23,9 +23,9 @@ from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.render import as_computed, render
 from pipeline.quantization.checkpoints import Checkpoints
 from pipeline.quantization.trials import TRIAL, Simulator
-from pipeline.tasks.consensus import task_for
+from pipeline.tasks.outputs.selections import outputs_before_selection
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.tasks.task import Task
-from pipeline.tasks.upstream import outputs_before_selection
 from pipeline.verify.measure.judge import Judge, Judgement
 
 # Threshold probes run on as many samples as cost this many multiply-adds, within the bounds. All three are chosen to

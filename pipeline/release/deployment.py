@@ -14,7 +14,7 @@ from pipeline.core.output_folder import MODEL
 from pipeline.core.plan import Plan
 from pipeline.data.audio import AudioInput
 from pipeline.data.preprocess import Preprocessing
-from pipeline.data.tokenizing import Tokenizing
+from pipeline.data.text.tokenizing import Tokenizing
 
 
 class Binding(Record):

@@ -14,11 +14,10 @@ from pipeline.tasks.detection.boxes import NMS_IOU
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.frames import MAX_DETECTIONS
 from pipeline.tasks.detection.head import Columns, FinalHead
-from pipeline.tasks.detection.layouts.candidates import CandidatesHead
-from pipeline.tasks.detection.layouts.rows import RowsHead
+from pipeline.tasks.detection.layouts.rows import CandidatesHead, RowsHead
 from pipeline.tasks.detection.shapes import Boxes
-from pipeline.tasks.image_input import input_size
-from pipeline.tasks.squeezed import unsqueezed_in_graph
+from pipeline.tasks.images import input_size
+from pipeline.tasks.outputs.squeezed import unsqueezed_in_graph
 
 PREFIX = "served"
 # Chosen: an object draws about ten candidates at a confidence of 0.25. TensorRT's TopK gives 3,840 at most.

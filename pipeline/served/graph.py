@@ -19,15 +19,15 @@ from pipeline.data.preprocess import Preprocessing
 from pipeline.qdq.prepare.opset import PER_CHANNEL_OPSET, raise_opset
 from pipeline.served.candidates import FP32, PREFIX, batch_dimension, with_candidates
 from pipeline.served.late_decoding import COPY_SUFFIX
-from pipeline.tasks.ctc.ctc import Ctc
+from pipeline.tasks.ctc import Ctc
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.layouts.columns import ColumnsHead
 from pipeline.tasks.detection.layouts.rows import RowsHead
 from pipeline.tasks.embed import Embed
-from pipeline.tasks.image_input import input_size
+from pipeline.tasks.images import input_size
+from pipeline.tasks.outputs.squeezed import unsqueezed_in_graph
 from pipeline.tasks.restore import Restore
 from pipeline.tasks.semantic import Semantic
-from pipeline.tasks.squeezed import unsqueezed_in_graph
 from pipeline.tasks.task import Task
 
 ADDED_NODES = (f"{PREFIX}/", "parser/")  # how the served graph and DeepStream's export name their nodes

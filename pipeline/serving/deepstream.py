@@ -25,7 +25,7 @@ from pipeline.tasks.detection.frames import MAX_DETECTIONS
 from pipeline.tasks.detection.head import FinalHead, Head
 from pipeline.tasks.detection.layouts.deepstream import BestClassHead
 from pipeline.tasks.detection.layouts.rows import RowsHead
-from pipeline.tasks.squeezed import unsqueezed_in_graph
+from pipeline.tasks.outputs.squeezed import unsqueezed_in_graph
 
 NVINFER_CONFIG, ENGINE_FILE = "config_infer_primary.txt", "model.engine"
 PARSER_LIBRARY = "libparser.so"

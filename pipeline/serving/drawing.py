@@ -12,8 +12,8 @@ from pipeline.serving.results import (
     RestoreResult,
     SemanticResult,
 )
-from pipeline.tasks.colours import class_colours
 from pipeline.tasks.detection.shapes import COCO_SIGMAS
+from pipeline.tasks.images import class_colours
 
 MASK_OPACITY = 0.45
 LEAST_VISIBILITY = 0.5  # Ultralytics draws keypoints from here up

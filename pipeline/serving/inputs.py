@@ -11,7 +11,7 @@ from PIL import Image
 
 from pipeline.core.errors import InputError, one_line
 from pipeline.core.files import given_path
-from pipeline.data.feeds import to_numpy
+from pipeline.data.arrays.feeds import to_numpy
 from pipeline.data.images import upright_rgb
 from pipeline.data.listing import IMAGE_SUFFIXES, files_under, with_suffix
 from pipeline.execution.dlpack import is_on_gpu

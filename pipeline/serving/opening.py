@@ -19,19 +19,19 @@ from pipeline.core.plan_file import load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.samples import Arrays, Batch
 from pipeline.data.audio import audio_input_for, takes_a_waveform
-from pipeline.data.charset import is_ctc, read_charset
-from pipeline.data.classes import metadata_names, read_class_list
 from pipeline.data.forms import PREPROCESSING_OPTIONS
+from pipeline.data.model.charset import is_ctc, read_charset
+from pipeline.data.model.classes import metadata_names, read_class_list
 from pipeline.data.preprocess import changed_options, preprocessing_for
 from pipeline.qdq.read.stored_plan import plan_beside
 from pipeline.release.acceptance import engine_to_serve
 from pipeline.release.deployment import Deployment, Interface, describe_interface, load_deployment
 from pipeline.release.manifest import check_release
 from pipeline.release.storage import read_record
-from pipeline.tasks.ctc.ctc import Ctc
+from pipeline.tasks.ctc import Ctc
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.layouts.user_decoder import DecoderHead
-from pipeline.tasks.recognize import completed, read_outputs
+from pipeline.tasks.recognition.decide import completed, read_outputs
 from pipeline.tasks.stored_task import task_from_json
 from pipeline.tasks.task import Task
 from pipeline.verify.report.schema import load_report

@@ -16,7 +16,7 @@ from pipeline.core.recipe import Evidence
 from pipeline.core.runtime.parallel import overlapped
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Arrays, Batch, Sample
-from pipeline.data.feeds import as_input_type, check_numeric, fits, to_numpy, wrong_shape
+from pipeline.data.arrays.feeds import as_input_type, check_numeric, fits, to_numpy, wrong_shape
 from pipeline.execution.dlpack import is_on_gpu
 from pipeline.execution.shapes import covers
 from pipeline.release.deployment import Interface
@@ -42,11 +42,11 @@ from pipeline.serving.results import (
     result_of,
 )
 from pipeline.serving.route import Route
-from pipeline.tasks.consensus import is_blank
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.frames import MAX_DETECTIONS
-from pipeline.tasks.detection.layouts.candidates import CandidatesHead
-from pipeline.tasks.image_input import sides_of
+from pipeline.tasks.detection.layouts.rows import CandidatesHead
+from pipeline.tasks.images import sides_of
+from pipeline.tasks.recognition.decide import is_blank
 from pipeline.tasks.restore import Restore
 from pipeline.verify.measure.screening import screen_reference
 from pipeline.verify.measure.tally import read_batch

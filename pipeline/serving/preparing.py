@@ -11,9 +11,9 @@ from pipeline.core.engine import Profile
 from pipeline.core.errors import PipelineError
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Arrays, Batch, Geometry, Sample
-from pipeline.data.feeds import to_numpy
+from pipeline.data.arrays.feeds import to_numpy
 from pipeline.data.images import read_image
-from pipeline.data.tokenizing import Tokenizing
+from pipeline.data.text.tokenizing import Tokenizing
 from pipeline.execution.dlpack import is_on_gpu
 from pipeline.execution.shapes import covers, rows_that_fit
 from pipeline.serving.inputs import Picture, as_rgb

@@ -11,8 +11,8 @@ import numpy as np
 from pipeline.core.errors import InputError
 from pipeline.core.files import given_path
 from pipeline.core.samples import Sample
+from pipeline.data.arrays.feeds import to_numpy
 from pipeline.data.audio import AudioInput, read_audio
-from pipeline.data.feeds import to_numpy
 from pipeline.data.listing import AUDIO_SUFFIXES, files_under, with_suffix
 from pipeline.serving.preparing import Prepared
 

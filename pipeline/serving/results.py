@@ -11,14 +11,14 @@ import numpy as np
 from pipeline.core.errors import InputError
 from pipeline.core.samples import Arrays, Sample
 from pipeline.tasks.classify import Classify
-from pipeline.tasks.ctc.ctc import Ctc
+from pipeline.tasks.ctc import Ctc
 from pipeline.tasks.detection.boxes import NMS_IOU, within_image
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.frames import Frame
 from pipeline.tasks.detection.head import FinalHead
 from pipeline.tasks.detection.shapes import Keypoints, MaskPatch, Masks, OrientedBoxes
 from pipeline.tasks.embed import Embed
-from pipeline.tasks.image_input import shown_part
+from pipeline.tasks.images import shown_part
 from pipeline.tasks.restore import Restore
 from pipeline.tasks.semantic import Semantic
 from pipeline.tasks.task import Task

@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.core.graph.model import Model
 from pipeline.core.options import DataOptions
 from pipeline.core.samples import Arrays, Source
+from pipeline.data.file_source import with_preprocessing
 from pipeline.data.generated import (
     HeldFeed,
     generated_array,
@@ -16,13 +17,12 @@ from pipeline.data.generated import (
     generated_sound,
     generated_text,
 )
-from pipeline.data.image_source import with_preprocessing
 from pipeline.data.items import BatchAxis, ItemSource
 from pipeline.data.sources import open_source
-from pipeline.data.text_tables import TEXT_SUFFIXES, read_text_rows
-from pipeline.data.tokenizing import Tokenizing
+from pipeline.data.text.tables import TEXT_SUFFIXES, read_text_rows
+from pipeline.data.text.tokenizing import Tokenizing
 from pipeline.release.deployment import Deployment, Interface
-from pipeline.tasks.image_input import sides_of
+from pipeline.tasks.images import sides_of
 
 GENERATED_SAMPLES = 32  # chosen: enough to tell a drift of a detector's scores from rounding
 MOST_SAMPLES = 100  # chosen: each is simulated twice on the device's CPU

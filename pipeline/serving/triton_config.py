@@ -16,7 +16,7 @@ from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.release.deployment import Binding, Deployment
 from pipeline.serving.server_model import LABELS
-from pipeline.tasks.selections import find_selections
+from pipeline.tasks.outputs.selections import find_selections
 
 TYPE_PREFIXES = {"float": "FP", "int": "INT", "uint": "UINT", "bool": "BOOL"}
 PYTHON_BATCH = 8  # chosen: `predict` splits any batch to fit the engine, so this only bounds the memory

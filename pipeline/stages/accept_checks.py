@@ -34,7 +34,7 @@ from pipeline.served.graph import served_plan
 from pipeline.serving.opening import OpenedRelease, stored_task
 from pipeline.serving.trial_data import generated_data, given_data
 from pipeline.tasks.detection.detect import Detect
-from pipeline.tasks.selections import find_selections
+from pipeline.tasks.outputs.selections import find_selections
 from pipeline.tasks.task import Task
 from pipeline.verify.engine.audit import audit
 from pipeline.verify.engine.engine_checks import EngineChecks

@@ -32,7 +32,7 @@ from pipeline.serving.preparing import host_pixels
 from pipeline.serving.recordings import Recording, decoded, recordings
 from pipeline.serving.trial_data import generated_feed
 from pipeline.stages.serve import load_command
-from pipeline.tasks.image_input import sides_of
+from pipeline.tasks.images import sides_of
 from pipeline.verify.engine.without_float_model import unquantized
 
 GENERATED_SIZE = (1920, 1080)

@@ -10,7 +10,7 @@ from pipeline.core.output_folder import MANIFEST, MODEL, SERVED_MODEL
 from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Batch, Sample
-from pipeline.data.classes import renamed_classes
+from pipeline.data.model.classes import renamed_classes
 from pipeline.release.export_folder import ExportFolder
 from pipeline.release.export_guard import was_exported
 from pipeline.release.manifest import check_release

@@ -6,8 +6,8 @@ from pipeline.core.errors import InputError
 from pipeline.core.options import DataOptions, EngineOptions
 from pipeline.core.output_folder import DEPLOY
 from pipeline.core.recipe import Recipe
-from pipeline.data.classes import renamed_classes
 from pipeline.data.forms import PREPROCESSING_OPTIONS
+from pipeline.data.model.classes import renamed_classes
 from pipeline.serving.opening import (
     open_release,
     refuse_changes,

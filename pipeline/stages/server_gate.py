@@ -16,13 +16,13 @@ from pipeline.core.runtime.progress import log
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Source
 from pipeline.core.target import load_target
-from pipeline.data.image_source import with_preprocessing
+from pipeline.data.file_source import with_preprocessing
 from pipeline.release.deployment import Deployment
 from pipeline.serving.server_model import ServerModel
 from pipeline.serving.server_views import ServerView, view_for
-from pipeline.tasks.consensus import task_for
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.head import FinalHead
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.verify.candidate import Candidate
 from pipeline.verify.findings import NextStep, checked
 from pipeline.verify.report.schema import Report

@@ -37,8 +37,8 @@ from pipeline.core.recipe_file import full_data_paths, given_values, named_paths
 from pipeline.core.runtime.user_code import load_named
 from pipeline.core.samples import Source
 from pipeline.core.stats import load_stats
-from pipeline.data.classes import read_class_list
 from pipeline.data.forms import exists_here
+from pipeline.data.model.classes import read_class_list
 from pipeline.data.sources import open_source
 from pipeline.execution.engine_file import read_engine
 from pipeline.release.deployment import BuiltEngine, Deployment, describe_interface, save_deployment

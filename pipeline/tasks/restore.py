@@ -15,9 +15,9 @@ import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.samples import Arrays, Geometry, Sample
-from pipeline.data.fitting import to_gray
 from pipeline.data.images import read_image
-from pipeline.tasks.image_input import check_proportions, image_of, planes_of, shown_part
+from pipeline.data.resizing import to_gray
+from pipeline.tasks.images import check_proportions, image_of, planes_of, shown_part
 from pipeline.tasks.task import POINTS, USUAL_MODEL_ERROR, Measure, PredictionView, Scoring, Task, against_float, ratio
 
 IMPROVEMENT = "improvement on the input"

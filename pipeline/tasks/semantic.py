@@ -10,9 +10,8 @@ import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.samples import Arrays, Geometry, Sample
-from pipeline.data.masks import read_mask
-from pipeline.tasks.colours import class_colours, thumbnail_shape
-from pipeline.tasks.image_input import check_proportions, shown_part
+from pipeline.data.images import read_mask
+from pipeline.tasks.images import check_proportions, class_colours, shown_part, thumbnail_shape
 from pipeline.tasks.task import (
     POINTS,
     USUAL_MODEL_ERROR,

@@ -8,16 +8,15 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from pipeline.tasks.classify import Classify
-from pipeline.tasks.ctc.ctc import Ctc
+from pipeline.tasks.ctc import Ctc
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.head import Head
 from pipeline.tasks.detection.layouts.batch_lists import ListHead, PaddleHead
 from pipeline.tasks.detection.layouts.boxes_scores import SplitHead
-from pipeline.tasks.detection.layouts.candidates import CandidatesHead
 from pipeline.tasks.detection.layouts.columns import ColumnsHead
 from pipeline.tasks.detection.layouts.deepstream import BestClassHead
 from pipeline.tasks.detection.layouts.detr import QueryHead
-from pipeline.tasks.detection.layouts.rows import RowsHead
+from pipeline.tasks.detection.layouts.rows import CandidatesHead, RowsHead
 from pipeline.tasks.detection.layouts.strides import StrideHead
 from pipeline.tasks.detection.layouts.user_decoder import DecoderHead
 from pipeline.tasks.detection.layouts.yolo import DenseHead

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeline.core.samples import Arrays, Batch, Sample
-from pipeline.tasks.rankings import Paired, paired_outputs
-from pipeline.tasks.sections import Section, cut
-from pipeline.tasks.selections import Selection, equal_except_axis
-from pipeline.tasks.squeezed import unsqueezed
+from pipeline.tasks.outputs.rankings import Paired, paired_outputs
+from pipeline.tasks.outputs.sections import Section, cut
+from pipeline.tasks.outputs.selections import Selection, equal_except_axis
+from pipeline.tasks.outputs.squeezed import unsqueezed
 
 ANY_ORDER = "in any order"
 POINTS = 100.0  # metrics run from 0 to 100

@@ -8,7 +8,7 @@ from pipeline.core.options import GateLimits
 from pipeline.core.plan import Plan
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Arrays, Source
-from pipeline.data.image_source import with_preprocessing
+from pipeline.data.file_source import with_preprocessing
 from pipeline.data.preprocess import Preprocessing
 from pipeline.execution.runner import EngineRunner
 from pipeline.qdq.write.render import as_computed

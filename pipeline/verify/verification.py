@@ -35,7 +35,7 @@ from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
 from pipeline.qdq.write.render import as_computed
 from pipeline.speed.outlook import estimates_for, estimates_for_plan
-from pipeline.tasks.consensus import task_for
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.tasks.stored_task import task_as_json
 from pipeline.tasks.task import Task
 from pipeline.verify.candidate import Candidate

@@ -9,9 +9,9 @@ from PIL import Image
 
 from pipeline.core.errors import InputError
 from pipeline.core.recipe import Recipe
-from pipeline.data.fitting import letterbox
+from pipeline.data.model.yolo import is_yolo, values_per_class_row
 from pipeline.data.preprocess import Preprocessing, preprocessing_for
-from pipeline.data.yolo_export import is_yolo, values_per_class_row
+from pipeline.data.resizing import letterbox
 from tests.datasets import classifier, detector, passthrough, picture
 from tests.graphs import Net
 

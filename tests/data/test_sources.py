@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model_file import load_model
-from pipeline.data import image_source
+from pipeline.data import file_source
+from pipeline.data.model.yolo import values_per_class_row
 from pipeline.data.sources import split_holdout
-from pipeline.data.yolo_export import values_per_class_row
 from tests.datasets import detector, opened, passthrough, samples_of, save_image, save_text
 
 REPOSITORY = Path(__file__).parents[2]
@@ -70,7 +70,7 @@ def test_the_fingerprint_follows_content_and_preprocessing_not_paths(images):
 
 def test_each_file_is_hashed_once(images, monkeypatch):
     hashed = []
-    monkeypatch.setattr(image_source, "hash_file", lambda path: hashed.append(path) or path.name)
+    monkeypatch.setattr(file_source, "hash_file", lambda path: hashed.append(path) or path.name)
     rest, held = split_holdout(opened(images))
     assert rest.spread(2).fingerprint() != held.fingerprint() and len(hashed) == 5
 

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from pipeline import InputError, quantize
 from pipeline.core.graph.model_file import load_model
 from pipeline.stages.given import recipe_with_data
-from tests.data.test_coco import document, written
-from tests.data.test_text_tables import WORDS, sentiment
+from tests.data.labels.test_coco import document, written
+from tests.data.text.test_tables import WORDS, sentiment
 from tests.datasets import classifier, detector, opened, passthrough, samples_of, save_image, save_text
 from tests.graphs import small_cnn
 

@@ -10,7 +10,7 @@ from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.data.sources import open_source
 from pipeline.demo import dataset as files
 from pipeline.demo.scenes import CLASS_NAMES, draw_scene
-from pipeline.tasks.consensus import task_for
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.verify.measure.compare import evaluate
 from tests.datasets import save_text
 from tests.views import HINTS

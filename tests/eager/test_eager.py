@@ -271,7 +271,7 @@ def test_an_epoch_is_kept_only_for_a_sure_gain_that_spares_the_scores(eager):
 
 
 def test_a_box_counts_by_its_score(eager, torch):
-    from pipeline.eager.dense_noise import dense_noise
+    from pipeline.eager.distillation import dense_noise
 
     wanted = torch.tensor([[[30.0, 50.0], [0.8, 0.0]]])  # a coordinate and a score, for an object and for background
     on_object, on_background = torch.eye(4)[:2].reshape(2, 1, 2, 2)

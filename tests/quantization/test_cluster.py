@@ -11,7 +11,7 @@ from pipeline.core.options import Compute
 from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.data.sources import open_source
-from pipeline.tasks.recognize import recognize_task
+from pipeline.tasks.recognition.decide import recognize_task
 from pipeline.verify.measure.compare import evaluate
 from tests.graphs import small_cnn
 from tests.quantization.fatal import Fatal

@@ -19,7 +19,7 @@ from tritonclient.utils import InferenceServerException
 
 import trt_pipeline
 from pipeline.data.images import decode_image
-from tests.data.test_text_tables import sentiment, text  # noqa: F401
+from tests.data.text.test_tables import sentiment, text  # noqa: F401
 from tests.exports import classifier, release_of, with_scalars
 from tests.releases import passed_release
 from tests.sources import ROOT

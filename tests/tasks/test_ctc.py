@@ -9,10 +9,9 @@ from pipeline.core.errors import InputError
 from pipeline.core.options import TaskHints
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Sample
-from pipeline.data.charset import read_charset
-from pipeline.tasks.ctc.ctc import Ctc
-from pipeline.tasks.ctc.error_rate import Spelling
-from pipeline.tasks.recognize import recognize_task
+from pipeline.data.model.charset import read_charset
+from pipeline.tasks.ctc import Ctc, Spelling
+from pipeline.tasks.recognition.decide import recognize_task
 from pipeline.tasks.stored_task import task_as_json, task_from_json
 from tests.graphs import Net
 from tests.readers import LETTERS, line_reader

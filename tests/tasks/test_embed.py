@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pipeline.tasks.recognize import recognize_task
+from pipeline.tasks.recognition.decide import recognize_task
 from tests.graphs import Net
 from tests.scenes import compare, numbered
 from tests.views import HINTS

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from pipeline.tasks.classify import accuracy
-from pipeline.tasks.consensus import task_for
-from pipeline.tasks.detection.weighted_ap import WeightedAp
+from pipeline.tasks.detection.mean_ap import WeightedAp
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.tasks.task import Measure
 from pipeline.verify.measure import bootstrap
 from pipeline.verify.measure.bootstrap import scores

@@ -9,7 +9,7 @@ from pipeline.core.recipe import Recipe
 from pipeline.core.runtime import parallel
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.data.sources import open_source
-from pipeline.tasks.consensus import task_for
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.tasks.task import Task
 from pipeline.verify.measure.compare import evaluate
 from pipeline.verify.measure.evaluation import Evaluation

@@ -8,7 +8,7 @@ from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.data.sources import open_source
 from pipeline.demo.dataset import write_demo
-from pipeline.tasks.consensus import task_for
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.verify.gate.data_checks import data_checks
 from tests.graphs import Net
 from tests.views import CPU

@@ -9,7 +9,7 @@ import pytest
 from pipeline.core.engine import ShapeRange
 from pipeline.core.options import GateLimits, TaskHints
 from pipeline.core.recipe import Recipe
-from pipeline.tasks.consensus import task_for
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.verify.gate.accuracy_checks import accuracy_checks
 from pipeline.verify.measure import bootstrap
 from pipeline.verify.measure.compare import evaluate

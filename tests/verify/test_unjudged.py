@@ -11,8 +11,8 @@ from pipeline.core.options import GateLimits, ProfileOptions, TaskHints
 from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.data.sources import open_source
-from pipeline.tasks.clues import find_heads
-from pipeline.tasks.consensus import task_for
+from pipeline.tasks.recognition.clues import find_heads
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.verify.engine.engine_checks import EngineChecks, ShapeCheck
 from pipeline.verify.gate.accuracy_checks import accuracy_checks
 from pipeline.verify.gate.coverage_checks import built_shapes_check

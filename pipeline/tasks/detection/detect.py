@@ -9,16 +9,14 @@ import numpy as np
 from pipeline.core.errors import InputError
 from pipeline.core.samples import Arrays, Batch, Instance, Sample
 from pipeline.tasks.detection.boxes import within_image
-from pipeline.tasks.detection.coco_matching import Matches, match
+from pipeline.tasks.detection.comparison import Objects, frame_parts, joined, pair_objects
 from pipeline.tasks.detection.expected_ap import ObjectTable, ap_contributions, losses, precision_and_recall
-from pipeline.tasks.detection.frame_parts import frame_parts
 from pipeline.tasks.detection.frames import MAP_MIN_CONF, Frame
 from pipeline.tasks.detection.head import FinalHead, Head
 from pipeline.tasks.detection.layouts.user_decoder import DecoderHead
-from pipeline.tasks.detection.objects import Objects, joined, pair_objects
+from pipeline.tasks.detection.mean_ap import Matches, WeightedAp, match
 from pipeline.tasks.detection.shapes import Boxes, Keypoints, OrientedBoxes
-from pipeline.tasks.detection.weighted_ap import WeightedAp
-from pipeline.tasks.image_input import input_size
+from pipeline.tasks.images import input_size
 from pipeline.tasks.task import (
     POINTS,
     AtConfidence,

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.tasks.detection.boxes import iou
+from pipeline.tasks.detection.comparison import SAME_OBJECT_IOU, WEAK_SCORE, Objects, joined
 from pipeline.tasks.detection.frames import CONFIDENT
-from pipeline.tasks.detection.objects import SAME_OBJECT_IOU, WEAK_SCORE, Objects, joined
 from pipeline.tasks.detection.shapes import Boxes
 from pipeline.tasks.task import (
     POINTS,

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.tasks.detection.boxes import NMS_IOU, iou, nms
-from pipeline.tasks.detection.oriented import oriented_iou, oriented_nms
+from pipeline.tasks.detection.boxes import NMS_IOU, iou, nms, oriented_iou, oriented_nms
 
 CONFIDENT = 0.25  # Ultralytics' default confidence threshold
 MAP_MIN_CONF = 0.001  # Ultralytics' confidence threshold for validation

@@ -17,9 +17,9 @@ from pipeline.core.graph.model import TensorSpec
 from pipeline.core.recipe import HeadLayout
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Arrays
+from pipeline.tasks.detection.boxes import upright_around
 from pipeline.tasks.detection.frames import Frame
-from pipeline.tasks.detection.oriented import upright_around
-from pipeline.tasks.selections import equal_except_axis
+from pipeline.tasks.outputs.selections import equal_except_axis
 
 MAX_CLASS = 1 << 13  # a chosen cap, so that garbage in a class column cannot size the per-class tables
 DECODED = "decoded/"  # keeps the decoder's outputs apart from those of the model

@@ -8,9 +8,8 @@ import cv2
 import numpy as np
 
 from pipeline.core.samples import Geometry, Instance, Sample
-from pipeline.tasks.detection.boxes import iou, sizes, to_original, within_image
+from pipeline.tasks.detection.boxes import around_points, corner_points, iou, sizes, to_original, within_image
 from pipeline.tasks.detection.frames import MAX_DETECTIONS, Frame
-from pipeline.tasks.detection.oriented import around_points, corner_points
 
 # Published with the COCO keypoint task; here in thousandths.
 COCO_SIGMAS = (26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89)

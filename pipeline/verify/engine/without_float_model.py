@@ -10,11 +10,11 @@ from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.qdq.prepare.to_fp32 import to_fp32
 from pipeline.qdq.read.trained import strip_qdq
+from pipeline.tasks.detection.comparison import row_parts
 from pipeline.tasks.detection.detect import Detect
-from pipeline.tasks.detection.frame_parts import row_parts
 from pipeline.tasks.detection.frames import CONFIDENT, Frame, with_same_classes
-from pipeline.tasks.detection.layouts.candidates import CandidatesHead
-from pipeline.tasks.image_input import input_size
+from pipeline.tasks.detection.layouts.rows import CandidatesHead
+from pipeline.tasks.images import input_size
 from pipeline.tasks.task import OutputPart, Task
 from pipeline.verify.measure.screening import screen_reference
 from pipeline.verify.measure.tally import read_batch

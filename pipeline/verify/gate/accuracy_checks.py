@@ -8,8 +8,8 @@ from typing import get_args
 from pipeline.core.options import GateLimits
 from pipeline.core.recipe import HeadLayout
 from pipeline.core.wording import counted
+from pipeline.data.model.kinds import DETECTOR_TASKS
 from pipeline.tasks.detection.detect import BOX_METRIC
-from pipeline.tasks.detection.recognize_detector import DETECTOR_TASKS
 from pipeline.tasks.restore import IMPROVEMENT
 from pipeline.verify.figures import change, decibels, figure
 from pipeline.verify.findings import Check, Status, checked

@@ -11,7 +11,7 @@ from pipeline.core.options import Compute
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Arrays, Source
 from pipeline.core.wording import counted, listed
-from pipeline.data.yolo_export import is_yolo
+from pipeline.data.model.yolo import is_yolo
 from pipeline.tasks.task import Task
 from pipeline.verify.figures import change
 from pipeline.verify.findings import Check, Probe, checked

@@ -10,8 +10,8 @@ from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.options import Compute, TaskHints
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Source
-from pipeline.tasks.consensus import task_for
 from pipeline.tasks.detection.detect import Detect
+from pipeline.tasks.recognition.decide import task_for
 from pipeline.tasks.task import Task
 from pipeline.verify.gate.accuracy_checks import MIN_REFERENCE_METRIC, layout_advice
 from pipeline.verify.measure.screening import screen_reference

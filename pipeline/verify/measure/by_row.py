@@ -9,11 +9,11 @@ from pipeline.core.graph.model import Model
 from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays, Source
 from pipeline.core.sqnr import ErrorSums
-from pipeline.data.array_files import Spool
-from pipeline.data.array_source import ArrayItem, InputSlice
+from pipeline.data.arrays.files import Spool
+from pipeline.data.arrays.source import ArrayItem, InputSlice
 from pipeline.data.items import ItemSource
 from pipeline.data.limits import MAX_SAMPLES
-from pipeline.tasks.selections import find_selections
+from pipeline.tasks.outputs.selections import find_selections
 
 MOST_NOISE = 1e-6  # of a row's power; chosen to allow for kernels that sum in another order at another batch
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from pipeline.core.sqnr import ErrorSums
-from pipeline.tasks.clues import EMBEDDING_NAME
+from pipeline.tasks.recognition.clues import EMBEDDING_NAME
 from pipeline.tasks.task import Measure, OutputPart, Scoring, against_float
 from pipeline.verify.measure.evaluation import OutputError
 

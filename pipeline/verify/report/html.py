@@ -19,7 +19,7 @@ from pipeline.core.sqnr import to_decibels
 from pipeline.core.stats import Stats, pooled
 from pipeline.core.wording import counted, printable
 from pipeline.data.images import read_image
-from pipeline.tasks.colours import THUMBNAIL_SIDE
+from pipeline.tasks.images import THUMBNAIL_SIDE
 from pipeline.verify.engine.audit import NodeAudit
 from pipeline.verify.figures import QUOTED_COMMAND, decibels, figure
 from pipeline.verify.report import charts

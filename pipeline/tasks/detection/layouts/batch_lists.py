@@ -12,7 +12,7 @@ from pipeline.tasks.detection.head import (
     ListedHead,
     Size,
 )
-from pipeline.tasks.detection.layouts.value_tests import are_detections, are_integers, float_tables
+from pipeline.tasks.detection.layouts.values import are_detections, are_integers, float_tables
 
 IMAGE_PITCH = 1 << 13  # pixels between images laid side by side; chosen to exceed any input's width
 

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.core.graph.builder import GraphBuilder
 from pipeline.core.samples import Arrays
 from pipeline.tasks.detection.head import Columns, Head, HeadHints, Size
-from pipeline.tasks.detection.layouts.value_tests import (
+from pipeline.tasks.detection.layouts.values import (
     are_corners,
     are_probabilities,
     are_sizes,

@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.core.graph.builder import GraphBuilder
 from pipeline.core.samples import Arrays
 from pipeline.tasks.detection.head import Columns, FinalHead, Head, HeadHints, Size, row_columns
-from pipeline.tasks.detection.layouts.value_tests import are_integers, are_probabilities
+from pipeline.tasks.detection.layouts.values import are_integers, are_probabilities
 
 
 class ColumnNames(NamedTuple):

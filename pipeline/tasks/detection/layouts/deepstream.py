@@ -9,7 +9,7 @@ from pipeline.core.graph.builder import GraphBuilder
 from pipeline.core.samples import Arrays
 from pipeline.tasks.detection.head import Columns, Head, HeadHints, Size, class_indices, row_columns
 from pipeline.tasks.detection.layouts.columns import find_columns, side_by_side
-from pipeline.tasks.detection.layouts.value_tests import are_anchors, are_corners, are_detections, float_tables
+from pipeline.tasks.detection.layouts.values import are_anchors, are_corners, are_detections, float_tables
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from pipeline.core.graph.builder import GraphBuilder
 from pipeline.core.samples import Arrays
 from pipeline.tasks.detection.head import Columns, FinalHead, Head, HeadHints, Size
 from pipeline.tasks.detection.layouts.boxes_scores import TablePair, box_and_score_tables
-from pipeline.tasks.detection.layouts.value_tests import (
+from pipeline.tasks.detection.layouts.values import (
     MAX_NORMALIZED,
     MOST_QUERIES,
     are_corners,

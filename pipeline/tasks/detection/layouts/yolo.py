@@ -10,7 +10,7 @@ from pipeline.core.graph.builder import TO_THE_END, GraphBuilder
 from pipeline.core.samples import Arrays
 from pipeline.tasks.detection.frames import Frame
 from pipeline.tasks.detection.head import Columns, Head, HeadHints, Size
-from pipeline.tasks.detection.layouts.value_tests import (
+from pipeline.tasks.detection.layouts.values import (
     BACKGROUND_SCORE,
     ROUNDING,
     are_anchors,

@@ -8,9 +8,9 @@ import numpy as np
 
 from pipeline.core.graph.builder import GraphBuilder
 from pipeline.core.samples import Arrays
-from pipeline.data.yolo_export import STRIDE_SETS
+from pipeline.data.model.yolo import STRIDE_SETS
 from pipeline.tasks.detection.head import Columns, Head, HeadHints, Size
-from pipeline.tasks.detection.layouts.value_tests import are_probabilities, float_tables
+from pipeline.tasks.detection.layouts.values import are_probabilities, float_tables
 
 # Both are chosen bounds.
 MOST_CELLS_AWAY = 32  # an offset is a few cells, and a centre in pixels spans the input

@@ -1,0 +1,1 @@
+"""Arrays as data: .npy and .npz files, and Polygraphy's loaders and saved inputs."""

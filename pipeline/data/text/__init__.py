@@ -1,0 +1,1 @@
+"""Text as data: tables, and tokenizing."""

@@ -1,1 +1,0 @@
-"""Reading text from images and speech: the task `ctc`."""
