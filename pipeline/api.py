@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from pipeline.quantization.result import Quantized
-    from pipeline.release.difference import Difference
     from pipeline.release.manifest import ReleaseCheck
     from pipeline.serving.media import SavedPredictions
     from pipeline.serving.predictor import Predictor
     from pipeline.stages.accept import AcceptOutcome
     from pipeline.stages.bench import BenchOutcome
     from pipeline.stages.build import BuildOutcome
+    from pipeline.stages.diff import Difference
     from pipeline.stages.explain import Explanation
     from pipeline.stages.export_gate import ExportOutcome
     from pipeline.stages.lint import LintOutcome

@@ -17,9 +17,9 @@ import pipeline
 from pipeline.cli import execute
 from pipeline.core.graph.model_file import load_model, save_model
 from pipeline.core.output_folder import FLOAT_MODEL, MODEL, PLAN
-from pipeline.core.plan_file import load_plan, save_plan
-from pipeline.speed.built_layers import estimate_layers
+from pipeline.core.plan import load_plan, save_plan
 from pipeline.speed.gpu import load_gpu
+from pipeline.speed.roofline import estimate_layers
 
 
 def quantize(model: Path, out: Path, options: list[str]) -> None:

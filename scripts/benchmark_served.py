@@ -19,17 +19,17 @@ from pipeline.core.options import BuilderOptions
 from pipeline.core.plan import Plan
 from pipeline.core.recipe import Recipe
 from pipeline.core.samples import Arrays
-from pipeline.core.speed_records import GpuSheet
+from pipeline.core.speed_records import GpuSpec
 from pipeline.served.graph import served_graph, served_plan
 from pipeline.serving.opening import open_release, stored_task
-from pipeline.speed.built_layers import estimate_layers
 from pipeline.speed.gpu import load_gpu
+from pipeline.speed.roofline import estimate_layers
 from pipeline.tasks.task import Task
 
 IMAGE = np.zeros((64, 64, 3), np.uint8)
 
 
-def cell(model: Model, plan: Plan, feed: Arrays, gpu: GpuSheet) -> str:
+def cell(model: Model, plan: Plan, feed: Arrays, gpu: GpuSpec) -> str:
     """Builds for this feed's shapes alone, and returns the kernels, MB and estimated ms."""
     dynamic = {spec.name: feed[spec.name].shape for spec in model.inputs if spec.static_shape is None}
     profile = {name: ShapeRange(min=shape, opt=shape, max=shape) for name, shape in dynamic.items()}

@@ -17,8 +17,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from pipeline.core.engine import ELEMENT_BYTES
-from pipeline.core.speed_records import GpuSheet
-from pipeline.speed.generations import GENERATIONS
+from pipeline.core.speed_records import GpuSpec
+from pipeline.speed.fusion import GENERATIONS
 from pipeline.speed.kernels import as_conv, with_fp32_output
 from pipeline.speed.roofline import Kernel, Roofline
 
@@ -31,7 +31,7 @@ class Measured(NamedTuple):
     """One engine's kernels, with the time of each."""
 
     name: str
-    gpu: GpuSheet
+    gpu: GpuSpec
     kernels: list[Kernel]
     milliseconds: list[float]  # under the profiler, which adds to each
     whole_ms: float  # of one inference without the profiler
@@ -82,12 +82,12 @@ def without_profiler(roofline: Roofline, engines: list[Measured]) -> Roofline:
     return roofline._replace(launch_ms=roofline.launch_ms - added)
 
 
-def _gpu(device: dict[str, Any]) -> GpuSheet:
+def _gpu(device: dict[str, Any]) -> GpuSpec:
     capability = device["Compute Capability"]
     fp32, tf32, fp16, int8 = (
         2e-3 * rate * device["SMs"] * device["Compute Clock Rate"] for rate in RATES_PER_SM[capability]
     )
-    return GpuSheet(
+    return GpuSpec(
         title=device["Selected Device"],
         compute_capability=str(capability),
         fp32_tflops=fp32,

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 import pipeline
-from pipeline.core.graph.cost import specs_for
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.options import PlacementOptions
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.core.runtime.shapes import specs_for
 from pipeline.qdq.placement.place import place
 from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.stages.goals import goal_for

@@ -24,7 +24,7 @@ from pipeline.execution import machine
 from pipeline.execution.engine_file import why_not_runnable
 from pipeline.execution.runtime import installed_version, load_runtime
 from pipeline.execution.timing import measure_latency
-from pipeline.speed.gpu import sheet_for
+from pipeline.speed.gpu import gpu_spec_for
 from tests.graphs import Net, small_cnn
 from tests.standins.models import DYNAMIC, build, half_net, qdq_net
 
@@ -244,7 +244,7 @@ def test_timing_repeats_follows_the_work_and_leaves_out_the_copies(runner, engin
 def test_the_latency_model_is_near_the_timing(backend, tmp_path, precision):
     """With -rP it prints both, for comparison with the errors in docs/speed.md."""
     need_precision(backend, precision)
-    if not sheet_for(machine.find_gpu())[1]:
+    if not gpu_spec_for(machine.find_gpu())[1]:
         pytest.skip(f"there is no built-in data sheet for {machine.find_gpu()}")
     net = heavy_net(8)
     data = net.save_feeds(tmp_path / "data", 2)

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from pipeline.core.errors import InputError, MachineError
 
@@ -88,3 +88,12 @@ def hash_file(path: Path) -> str:
 def hash_values(*values: object) -> str:
     """Returns the SHA-256 of JSON-like values, in hex. Any other value is hashed by its `str`."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Reads a JSON object of bookkeeping. An absent or damaged file gives an empty one."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return record if isinstance(record, dict) else {}

@@ -1,18 +1,26 @@
-"""Reading our own stored formats, each of which has a name and a version."""
+"""Reading stored formats, each of which has a version: our own JSON records, and the TOML that users write."""
 
 import difflib
 import json
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pipeline.core.errors import InputError
-from pipeline.core.files import read_text
+from pipeline.core.files import BACKSLASH_REMEDY, read_text
 from pipeline.core.recipe import PUBLIC_NAMES
 
 R = TypeVar("R", bound=BaseModel)
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+# These parse without an error, so "data\train" would name a folder with a tab in it.
+ESCAPES = {"\t": r"\t", "\n": r"\n", "\r": r"\r", "\b": r"\b", "\f": r"\f", "\x1b": r"\e"}
 
 
 class Record(BaseModel):
@@ -62,3 +70,33 @@ def describe_invalid(error: ValidationError, known: Iterable[str]) -> str:
         close = difflib.get_close_matches(str(problem["loc"][-1]), list(known), 1)
         return f"unknown key {where!r}. " + (f"Did you mean {close[0]!r}?" if close else "Remove it.")
     return f"{where}: {problem['msg']}, got {str(problem['input'])[:80]!r}. Correct it."
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Parses a TOML file. No value may hold an escaped control character."""
+    text = read_text(path)
+    try:
+        values = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        remedy = BACKSLASH_REMEDY if "\\" in text else "Correct it: TOML takes straight quotes and plain spaces."
+        raise InputError(f"{path} is not valid TOML: {error}. {remedy}") from error
+    for key, value in _strings("", values):
+        for character, escape in ESCAPES.items():
+            if character in value and escape in text:
+                raise InputError(
+                    f'`{key}` of {path} is "{value}", where TOML reads {escape} as a control character. '
+                    + BACKSLASH_REMEDY
+                )
+    return values
+
+
+def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Yields every string at any depth, with its key."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(key, item)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _strings(name, item)

@@ -10,9 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from pipeline.core.errors import InputError
 from pipeline.core.files import given_path
-from pipeline.core.formats import check_version, describe_invalid
+from pipeline.core.formats import check_version, describe_invalid, read_toml
 from pipeline.core.recipe import PUBLIC_NAMES, Override, Recipe, trt_generation
-from pipeline.core.toml_file import read_toml
 
 RECIPE_VERSION = 1
 FIELDS = {field.name: field for field in dataclasses.fields(Recipe) if field.metadata["section"]}

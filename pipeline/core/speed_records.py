@@ -10,7 +10,7 @@ from pipeline.core.recipe import FloatType, TrtVersion
 MIN_USEFUL_SPEEDUP = 1.05  # a chosen bound: a smaller gain is near timing noise, and does not justify INT8's error
 
 
-class GpuSheet(Record):
+class GpuSpec(Record):
     """Rates are dense, at boost clock. docs/speed.md explains each key."""
 
     version: Literal[1] = 1
@@ -45,7 +45,7 @@ class GpuSheet(Record):
 class Goal(Record):
     """What a plan is made for."""
 
-    gpu: GpuSheet | None = None  # None where the model is not for TensorRT on a GPU
+    gpu: GpuSpec | None = None  # None where the model is not for TensorRT on a GPU
     assumed: bool = False  # for the reports: the GPU was neither named nor found
     trt_version: TrtVersion = "10"
     batch: int | None = None  # the planner puts the opt shape's in the place of None
@@ -132,7 +132,7 @@ class TriedPlan(Record):
     chosen: bool = False
 
 
-class TradeOff(Record):
+class TriedPlans(Record):
     """Accuracy against time for the plans that were tried for a goal."""
 
     fp16_ms: float

@@ -10,9 +10,9 @@ from pipeline.core.graph.layer import Layer, channel_count
 from pipeline.core.graph.model import Model
 from pipeline.core.plan import Plan, Rescaling
 from pipeline.eager.sites import Operand
-from pipeline.qdq.channel_routes import channel_regions
+from pipeline.qdq.channels import channel_regions
 from pipeline.qdq.fitted import Fitted
-from pipeline.qdq.offsets.routes import OffsetRoutes
+from pipeline.qdq.offsets import OffsetRoutes
 from pipeline.qdq.write.input_factors import matrix_readers
 from pipeline.qdq.write.regions import region_before
 from pipeline.qdq.write.rescale import rescaled

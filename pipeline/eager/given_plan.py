@@ -13,8 +13,7 @@ from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.output_folder import FLOAT_MODEL, PLAN
-from pipeline.core.plan import Plan
-from pipeline.core.plan_file import load_plan
+from pipeline.core.plan import Plan, load_plan
 from pipeline.eager.adjustments import Adjustments, Ports
 from pipeline.eager.fake_quant import FakeQuantizer, FakeQuantizers
 from pipeline.eager.nested import as_array

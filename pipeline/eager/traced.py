@@ -16,20 +16,19 @@ import numpy as np
 import torch
 
 from pipeline.core.errors import InputError, one_line
-from pipeline.core.graph.cost import Specs, specs_for
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.graph.operators import WEIGHTED_OPS
 from pipeline.core.graph.qdq_reader import QdqReader
 from pipeline.core.options import PlacementOptions
 from pipeline.core.plan import Plan
 from pipeline.core.recipe_file import make_recipe
+from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.speed_records import Goal
 from pipeline.eager.nested import Call, on_cpu_in_fp32
 from pipeline.eager.sites import Handler, Operand, Site, Tracker, tracker_of
 from pipeline.qdq.placement.place import place
-from pipeline.qdq.prepare.prepared import Prepared
-from pipeline.qdq.prepare.rewrites import prepare
+from pipeline.qdq.prepare.rewrites import Prepared, prepare
 from pipeline.qdq.read.trained import Trained
 
 OPSET = 17  # the newest that TensorRT 8.6 reads

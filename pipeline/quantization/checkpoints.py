@@ -7,8 +7,7 @@ from itertools import accumulate
 
 from onnx import NodeProto
 
-from pipeline.core.graph.cost import Specs
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import reads
 from pipeline.core.graph.traversal import input_dependent
 from pipeline.core.options import Compute

@@ -9,14 +9,15 @@ import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.files import hash_values
-from pipeline.core.graph.cost import Specs, multiply_adds, specs_for
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.layer import multiply_adds
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.traversal import before_plugins
+from pipeline.core.memory import release_memory
 from pipeline.core.options import Compute, TaskHints
 from pipeline.core.plan import Plan
 from pipeline.core.runtime.memo import Memo
-from pipeline.core.runtime.memory import release_memory
 from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.samples import Source
 from pipeline.data.recording import RecordedRunner
 from pipeline.qdq.fitted import Fitted

@@ -10,21 +10,19 @@ from pipeline.core.plan import QUANTIZED, Plan, Precision
 from pipeline.core.runtime.memo import Memo
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
-from pipeline.core.speed_records import MIN_USEFUL_SPEEDUP, Goal, TradeOff
+from pipeline.core.speed_records import MIN_USEFUL_SPEEDUP, Goal, TriedPlans
 from pipeline.core.stats import Stats
 from pipeline.qdq.placement.place import place
 from pipeline.qdq.placement.quantizers import keep_trained
 from pipeline.qdq.prepare.opset import opset_for
-from pipeline.qdq.prepare.prepared import Prepared
-from pipeline.qdq.prepare.rewrites import prepare
+from pipeline.qdq.prepare.rewrites import Prepared, prepare
 from pipeline.qdq.write.one_scale import factor_weight_scales
 from pipeline.quantization.base import Pass
 from pipeline.quantization.evaluator import Evaluator
 from pipeline.quantization.passes.control_flow import outside_bodies
 from pipeline.quantization.passes.overrides import settings_by_quantizer
 from pipeline.quantization.state import Observed, QuantizationState
-from pipeline.speed.estimator import Estimator
-from pipeline.speed.pruning import slow_groups
+from pipeline.speed.estimator import Estimator, slow_groups
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ class Planner:
         if plan.goal.gpu and plan.float_type == "fp16":
             plan.rearranged_attention = estimator.attention_to_rearrange(plan)
         if plan.goal.gpu:
-            plan.trade_off = TradeOff(fp16_ms=estimator.fp16_milliseconds(plan))
+            plan.trade_off = TriedPlans(fp16_ms=estimator.fp16_milliseconds(plan))
         if kind in QUANTIZED:
             keep_trained(prepared.model, plan, prepared.trained)
         if estimator.generation.per_channel_conv_writes_fp32 and plan.float_type == "fp16":

@@ -10,14 +10,12 @@ from pipeline.core.graph.model import Model
 from pipeline.core.graph.patterns import matching_nodes
 from pipeline.core.options import Options
 from pipeline.core.output_folder import PLAN_ARRAYS
-from pipeline.core.plan import NodePlan, Plan, QuantizingRule
-from pipeline.core.plan_file import load_plan
+from pipeline.core.plan import NodePlan, Plan, QuantizingRule, load_plan
 from pipeline.core.recipe import FloatType, Override, PrecisionChoice
 from pipeline.core.runtime.progress import log
 from pipeline.core.target import load_target
 from pipeline.qdq.fitted import Fitted
-from pipeline.qdq.placement.islands import protect_fp32_layers
-from pipeline.qdq.placement.place import USER
+from pipeline.qdq.placement.place import USER, protect_fp32_layers
 from pipeline.qdq.prepare.rewrites import rewritten
 
 

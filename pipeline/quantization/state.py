@@ -12,7 +12,7 @@ from pipeline.core.samples import Arrays
 from pipeline.core.speed_records import TriedPlan
 from pipeline.core.stats import TensorStats, pooled
 from pipeline.qdq.fitted import Fitted
-from pipeline.qdq.placement.islands import protect_fp32_layers
+from pipeline.qdq.placement.place import protect_fp32_layers
 from pipeline.quantization.evaluator import Evaluator
 from pipeline.quantization.float_pass import FloatPass
 from pipeline.speed.estimator import Estimator

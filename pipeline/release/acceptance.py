@@ -7,11 +7,10 @@ from typing import Literal
 from pydantic import Field
 
 from pipeline.core.engine import BuildSettings
-from pipeline.core.files import hash_file, write_atomic
+from pipeline.core.files import hash_file, read_record, write_atomic
 from pipeline.core.formats import Record, load_record
 from pipeline.core.output_folder import ACCEPTED, MANIFEST
 from pipeline.core.recipe import Evidence
-from pipeline.release.storage import read_record
 from pipeline.verify.engine.audit import Audit
 from pipeline.verify.engine.engine_checks import EngineChecks
 

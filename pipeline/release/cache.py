@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.files import hash_values, write_atomic
-from pipeline.release.storage import Hasher, duplicate, read_record
+from pipeline.core.files import hash_values, read_record, write_atomic
+from pipeline.release.storage import Hasher, duplicate
 from pipeline.release.versions import code_digest, library_versions
 
 ENTRIES_PER_STAGE = 2  # chosen so that going back to the previous options is a cache hit

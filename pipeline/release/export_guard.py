@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline.build.record import load_build
 from pipeline.core.errors import InputError, MachineError
-from pipeline.core.files import hash_file, write_atomic
+from pipeline.core.files import hash_file, read_record, write_atomic
 from pipeline.core.output_folder import (
     BUILD_RECORD,
     ENGINES,
@@ -22,7 +22,6 @@ from pipeline.core.output_folder import (
 )
 from pipeline.release.export_folder import load_export_record
 from pipeline.release.manifest import check_release
-from pipeline.release.storage import read_record
 
 
 def check_exportable(folder: Path) -> None:

@@ -1,15 +1,19 @@
-"""What is left out of a release and its exports, since they go to other machines: samples and absolute paths."""
+"""What is left out of a release and its exports, and stays in the folder's private part: samples and absolute paths."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnx import ModelProto
 
+from pipeline.core.files import hash_file, write_atomic
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import all_graphs
-from pipeline.core.locations import ELSEWHERE, in_every_string, path_remover
+from pipeline.core.locations import ELSEWHERE, PATHS, in_every_string, path_remover, private_paths
+from pipeline.core.output_folder import MANIFEST, PRIVATE, SAMPLES_PAGE, STATS, WORK
 from pipeline.verify.report.schema import Report
 
 PUBLIC_OF_A_SAMPLE = ("name", "loss")  # all else is the sample itself, or what the models made of it
@@ -41,3 +45,27 @@ def public_model(model: Model) -> Model:
         if entry.key == "description":
             entry.value = FOLDERS_IN_PROSE.sub(f"{ELSEWHERE}/", entry.value)
     return Model(proto, model.weights, model.label)
+
+
+@dataclass
+class PrivatePart:
+    """What one command adds to the part of the output folder that stays on this machine."""
+
+    files: dict[str, str] = field(default_factory=dict)  # recorded path: full path
+    options: dict[str, dict[str, str]] = field(default_factory=dict)  # by the name of the file that records them
+    samples_page: str | None = None
+
+    def publish(self, out: Path, has_new_verdict: bool) -> None:
+        """Updates it once the release is in place, and drops what belongs to an earlier one."""
+        if self.samples_page:
+            write_atomic(out / SAMPLES_PAGE, self.samples_page)
+        elif has_new_verdict or not (out / MANIFEST).exists():
+            (out / SAMPLES_PAGE).unlink(missing_ok=True)
+        earlier = private_paths(out)
+        files = {name: path for name, path in earlier["files"].items() if Path(str(path)).exists()} | self.files
+        options = {}
+        for name in (STATS, MANIFEST):
+            if (out / name).is_file():
+                digest = hash_file(out / name)
+                options[digest] = self.options.get(name, earlier["options"].get(digest, {}))
+        write_atomic(out / WORK / PRIVATE / PATHS, json.dumps({"files": files, "options": options}))

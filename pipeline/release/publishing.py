@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from pipeline.core.errors import InputError
-from pipeline.core.files import hash_file, write_atomic
+from pipeline.core.files import hash_file, read_record, write_atomic
 from pipeline.core.locations import is_inside
 from pipeline.core.output_folder import (
     ENGINES,
@@ -30,7 +30,7 @@ from pipeline.core.output_folder import (
 )
 from pipeline.core.runtime.progress import log
 from pipeline.release.cache import StageCache
-from pipeline.release.storage import Hasher, duplicate, empty_folder, flush, read_record
+from pipeline.release.storage import Hasher, duplicate, empty_folder, flush
 
 
 class Publication:

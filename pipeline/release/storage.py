@@ -1,11 +1,9 @@
 """Hashing and duplicating files without reading or copying a large one twice."""
 
-import json
 import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from pipeline.core.files import hash_file
 
@@ -64,12 +62,3 @@ def empty_folder(path: Path) -> Path:
     shutil.rmtree(path, ignore_errors=True)
     path.mkdir(parents=True)
     return path
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    """Reads a JSON object of bookkeeping. An absent or damaged file gives an empty one."""
-    try:
-        record = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return record if isinstance(record, dict) else {}

@@ -28,7 +28,7 @@ from pipeline.release.acceptance import remove_stale
 from pipeline.release.cache import StageCache
 from pipeline.release.export_folder import load_export_record, save_export_record
 from pipeline.release.measurements import MeasurementCache
-from pipeline.release.private_part import PrivatePart
+from pipeline.release.privacy import PrivatePart
 from pipeline.release.publishing import Publication
 from pipeline.release.storage import Hasher, duplicate, empty_folder, identity
 

@@ -6,8 +6,8 @@ import numpy as np
 from onnx import TensorProto
 
 from pipeline.core.graph.builder import GraphBuilder
-from pipeline.core.graph.cost import specs_to_the_outputs
 from pipeline.core.graph.model import Model, TensorSpec
+from pipeline.core.runtime.shapes import specs_to_the_outputs
 from pipeline.core.samples import Arrays
 from pipeline.served.late_decoding import COPY_SUFFIX, AnchorPicker
 from pipeline.tasks.detection.boxes import NMS_IOU

@@ -10,10 +10,10 @@ from onnx import TensorProto, helper
 
 from pipeline.core.engine import Profile, Shape, ShapeRange
 from pipeline.core.graph.builder import GraphBuilder
-from pipeline.core.graph.cost import specs_to_the_outputs
 from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.core.graph.operators import is_qdq
 from pipeline.core.plan import NodePlan, Plan, Precision
+from pipeline.core.runtime.shapes import specs_to_the_outputs
 from pipeline.core.samples import Arrays
 from pipeline.data.preprocess import Preprocessing
 from pipeline.qdq.prepare.opset import PER_CHANNEL_OPSET, raise_opset

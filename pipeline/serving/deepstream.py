@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.core.errors import InputError
-from pipeline.core.files import hash_file, write_atomic
+from pipeline.core.files import hash_file, read_record, write_atomic
 from pipeline.core.graph.builder import GraphBuilder
 from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.core.output_folder import with_data_files
 from pipeline.data.preprocess import NVINFER_PAD, Preprocessing
 from pipeline.release.acceptance import record_path
 from pipeline.release.export_folder import ExportFolder
-from pipeline.release.storage import read_record
 from pipeline.serving.build_script import BUILD_SCRIPT, build_script
 from pipeline.serving.server_model import LABELS, ServerModel, labels_text
 from pipeline.tasks.detection.boxes import NMS_IOU

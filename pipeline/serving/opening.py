@@ -9,13 +9,13 @@ from typing import Any
 
 from pipeline.build.record import load_build
 from pipeline.core.errors import InputError, one_line
+from pipeline.core.files import read_record
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.locations import located, private_options
 from pipeline.core.options import DataOptions, TaskHints
 from pipeline.core.output_folder import BUILD_RECORD, DEPLOY, MANIFEST, MODEL, PLAN, REPORT, SERVED_MODEL, STEPS
-from pipeline.core.plan import Plan
-from pipeline.core.plan_file import load_plan
+from pipeline.core.plan import Plan, load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.samples import Arrays, Batch
 from pipeline.data.audio import audio_input_for, takes_a_waveform
@@ -23,11 +23,10 @@ from pipeline.data.forms import PREPROCESSING_OPTIONS
 from pipeline.data.model.charset import is_ctc, read_charset
 from pipeline.data.model.classes import metadata_names, read_class_list
 from pipeline.data.preprocess import changed_options, preprocessing_for
-from pipeline.qdq.read.stored_plan import plan_beside
+from pipeline.qdq.read.as_plan import plan_beside
 from pipeline.release.acceptance import engine_to_serve
 from pipeline.release.deployment import Deployment, Interface, describe_interface, load_deployment
 from pipeline.release.manifest import check_release
-from pipeline.release.storage import read_record
 from pipeline.tasks.ctc import Ctc
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.layouts.user_decoder import DecoderHead

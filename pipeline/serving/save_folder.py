@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.core.errors import InputError, MachineError
-from pipeline.core.files import hash_file, write_atomic
-from pipeline.release.storage import read_record
+from pipeline.core.files import hash_file, read_record, write_atomic
 
 LEDGER = ".trt-pipeline-predicted.json"  # each file's name and hash
 

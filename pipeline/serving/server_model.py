@@ -12,8 +12,7 @@ from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import save_model
 from pipeline.core.locations import located
 from pipeline.core.output_folder import DEPLOY, MODEL, PLAN, SERVED_MODEL
-from pipeline.core.plan import Plan
-from pipeline.core.plan_file import save_plan
+from pipeline.core.plan import Plan, save_plan
 from pipeline.core.wording import printable
 from pipeline.release.deployment import Deployment, Interface, save_deployment
 from pipeline.release.privacy import public_model

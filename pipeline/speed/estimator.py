@@ -1,27 +1,32 @@
-"""The estimated time of any plan for one model, on one GPU and TensorRT."""
+"""The estimated time of any plan for one model, on one GPU and TensorRT, and the layers that are faster in float."""
 
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from pipeline.build.profiles import profiles_for
-from pipeline.core.graph.cost import Specs, specs_for
-from pipeline.core.graph.model import Model, TensorSpec
+from pipeline.core.graph.bodies import bodies_of
+from pipeline.core.graph.model import Model, Specs, TensorSpec
 from pipeline.core.graph.nodes import attribute
-from pipeline.core.graph.operators import RECURRENT_OPS
+from pipeline.core.graph.operators import RECURRENT_OPS, is_integer_operator
 from pipeline.core.options import ProfileOptions, SpeedOptions
 from pipeline.core.plan import Plan
+from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.speed_records import Goal, TimeEstimate, trt_title
-from pipeline.speed.generations import GENERATIONS
+from pipeline.qdq.prepare.rewrites import rewritten
+from pipeline.speed.fusion import GENERATIONS, has_fp8
 from pipeline.speed.gpu import REFERENCE_GPU, load_gpu
 from pipeline.speed.kernels import KernelPlanner
 from pipeline.speed.roofline import FITTED, Kernel
 
 SLOWEST_SHOWN = 8  # chosen for the report's table
 KIND_TITLES = {"pointwise": "pointwise and pooling", "reformat": "reformats"}
+# Trials x the model's nodes, chosen to bound the time. A nano detector is tried layer by layer, a large graph in runs.
+NODES_TRIED = 100_000
+FEWEST_RUNS = 4
 
 
 class Estimator:
@@ -122,3 +127,53 @@ def _title(kernel: Kernel, plan: Plan) -> str:
 
 def _largest(times: Mapping[str, float], count: int) -> dict[str, float]:
     return {name: round(times[name], 6) for name in heapq.nlargest(count, times, key=times.__getitem__)}
+
+
+def estimates_for_plan(float_model: Model, plan: Plan, goal: Goal, options: SpeedOptions) -> list[TimeEstimate]:
+    """Returns the estimate for a plan of ours, where there can be one."""
+    if plan.target.runtime != "tensorrt":
+        return []
+    model = rewritten(float_model, plan.rewrites).model
+    shapes = {name: seen[1] for name, seen in plan.input_shapes.items()}
+    if model.node.keys() != plan.nodes.keys() or any(spec.name not in shapes for spec in model.inputs):
+        return []
+    return estimates_for(model, specs_at(model, shapes), plan, goal, options)
+
+
+def estimates_for(model: Model, specs: Specs, plan: Plan, goal: Goal, options: SpeedOptions) -> list[TimeEstimate]:
+    """Returns the estimates for a model whose nodes the plan names. It may be any tool's Q/DQ model."""
+    if any(map(is_integer_operator, model.nodes)) or bodies_of(model):  # the latency model has no control flow
+        return []
+    estimate = Estimator(model, specs, goal, options).estimate(plan)
+    fixed = next((spec.shape[batch_axis(model, spec)] for spec in model.inputs if spec.shape), None)
+    if "fp8" in plan.precisions and not has_fp8(goal):
+        estimate.advice = "There is no FP8 there, so this model will not build: quantize it for that GPU and runtime."
+    elif isinstance(fixed, int) and fixed != estimate.batch:
+        estimate.advice = f"The model's batch is fixed at {fixed}: export it for {estimate.batch} to get this speed."
+    return [estimate]
+
+
+def slow_groups(plan: Plan, estimator: Estimator, least_share: float = 0) -> list[str]:
+    """Returns the fusion groups whose move to float lowers the estimate, leaving `least_share` quantized."""
+    moved: dict[str, None] = {}
+    best = estimator.milliseconds(plan)
+    for run in runs_of(plan):
+        if moved.keys() >= set(run):
+            continue
+        trial = plan.with_floats([*moved, *run])
+        if trial.int8_share >= least_share and (ms := estimator.milliseconds(trial)) < best:
+            best = ms
+            moved.update(dict.fromkeys(run))
+    return list(moved)
+
+
+def runs_of(plan: Plan) -> Iterator[list[str]]:
+    """Yields runs of neighbouring quantized groups, shortest first. A run pays for two borders, however long it is."""
+    groups = plan.movable_groups
+    most_runs = max(NODES_TRIED / len(plan.nodes) / 2, FEWEST_RUNS)
+    size = 1
+    while size < 2 * len(groups):
+        starts = range(0, len(groups), size)
+        for start in starts if len(starts) <= most_runs else starts[:1]:  # the first layers gain least from INT8
+            yield groups[start : start + size]
+        size *= 2

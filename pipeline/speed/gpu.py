@@ -6,9 +6,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from pipeline.core.errors import InputError, MachineError
-from pipeline.core.formats import check_version, describe_invalid
-from pipeline.core.speed_records import GpuSheet
-from pipeline.core.toml_file import read_toml
+from pipeline.core.formats import check_version, describe_invalid, read_toml
+from pipeline.core.speed_records import GpuSpec
 from pipeline.execution import machine
 
 BUILT_IN_GPUS = Path(__file__).with_name("gpus")
@@ -16,7 +15,7 @@ BUILT_IN_GPUS = Path(__file__).with_name("gpus")
 REFERENCE_GPU, REFERENCE_FP8_GPU = "rtx3090", "rtx4090"
 
 
-def load_gpu(name: str) -> GpuSheet:
+def load_gpu(name: str) -> GpuSpec:
     """Returns the GPU that --gpu names: a built-in one, a TOML file, or with "auto" this machine's."""
     known = {path.stem: path for path in sorted(BUILT_IN_GPUS.glob("*.toml"))}
     choices = f"Choose one of {', '.join(known)}, or give a TOML file with its data-sheet figures."
@@ -24,10 +23,10 @@ def load_gpu(name: str) -> GpuSheet:
         found = machine.find_gpu()
         if isinstance(found, str):
             raise MachineError(f"--gpu auto finds no GPU: {found}. {choices}")
-        sheet, is_exact = sheet_for(found)
+        spec, is_exact = gpu_spec_for(found)
         if not is_exact:
             raise MachineError(f"--gpu auto finds {found}, for which there are no figures. {choices}")
-        return sheet
+        return spec
     by_letters = {_letters(stem): path for stem, path in known.items()}
     path = by_letters.get(_letters(name), Path(name))
     if not path.is_file():
@@ -35,17 +34,17 @@ def load_gpu(name: str) -> GpuSheet:
     return _read_gpu(path)
 
 
-def sheet_for(gpu: machine.Gpu) -> tuple[GpuSheet, bool]:
+def gpu_spec_for(gpu: machine.Gpu) -> tuple[GpuSpec, bool]:
     """Returns a GPU's figures and True, or those of a middling GPU of its architecture and False."""
-    sheets = sorted(map(_read_gpu, sorted(BUILT_IN_GPUS.glob("*.toml"))), key=lambda sheet: sheet.bandwidth_gbs)
-    for sheet in sheets:
-        if gpu.name.lower().endswith(tuple(name.lower() for name in sheet.driver_names)):
-            return sheet, True
-    alike = [sheet for sheet in sheets if sheet.capability == gpu.capability]
+    specs = sorted(map(_read_gpu, sorted(BUILT_IN_GPUS.glob("*.toml"))), key=lambda spec: spec.bandwidth_gbs)
+    for spec in specs:
+        if gpu.name.lower().endswith(tuple(name.lower() for name in spec.driver_names)):
+            return spec, True
+    alike = [spec for spec in specs if spec.capability == gpu.capability]
     return alike[len(alike) // 2] if alike else load_gpu(REFERENCE_GPU), False
 
 
-def built_in_name(gpu: GpuSheet) -> str | None:
+def built_in_name(gpu: GpuSpec) -> str | None:
     """Returns the name by which --gpu knows this GPU, or None for a user's own."""
     return next(
         (path.stem for path in sorted(BUILT_IN_GPUS.glob("*.toml")) if _read_gpu(path).title == gpu.title), None
@@ -57,12 +56,12 @@ def _letters(name: str) -> str:
     return re.sub(r"[ _-]", "", name.lower())
 
 
-def _read_gpu(path: Path) -> GpuSheet:
+def _read_gpu(path: Path) -> GpuSpec:
     values = read_toml(path)
-    check_version(values, GpuSheet.model_fields["version"].default, path, "GPU file")
+    check_version(values, GpuSpec.model_fields["version"].default, path, "GPU file")
     if isinstance(values.get("compute_capability"), float):
         values["compute_capability"] = str(values["compute_capability"])
     try:
-        return GpuSheet.model_validate({"title": path.stem, **values})
+        return GpuSpec.model_validate({"title": path.stem, **values})
     except ValidationError as error:
-        raise InputError(f"GPU file {path}: {describe_invalid(error, GpuSheet.model_fields)}") from error
+        raise InputError(f"GPU file {path}: {describe_invalid(error, GpuSpec.model_fields)}") from error

@@ -8,8 +8,8 @@ import numpy as np
 from onnx import NodeProto
 
 from pipeline.core.engine import ELEMENT_BYTES
-from pipeline.core.graph.cost import Specs, multiply_adds
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.layer import multiply_adds
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import attribute
 from pipeline.core.graph.operators import (
     FEATURE_MAP_MOVES,
@@ -20,12 +20,12 @@ from pipeline.core.graph.operators import (
 )
 from pipeline.core.plan import QUANTIZED, NodePlan, Plan
 from pipeline.qdq.attention import Attention
-from pipeline.speed.attention_kernel import is_fused
-from pipeline.speed.fusion import FusedGraph, FusedGroup
-from pipeline.speed.generations import GENERATIONS, STEM_CHANNELS, Generation
+from pipeline.speed.fusion import GENERATIONS, STEM_CHANNELS, FusedGraph, FusedGroup, Generation
 from pipeline.speed.roofline import Kernel, KernelKind
 
 ANY_FLOAT = "float"  # a pointwise kernel reads whichever float type it is given
+# Of attention that runs as one kernel. NVIDIA documents these limits, and TensorRT-RTX's layer lists show them.
+HEAD_SIZES = {"fp16": range(16, 257), "fp8": range(16, 257), "int8": (16, 32, 64)}
 
 
 class KernelPlanner:
@@ -319,3 +319,25 @@ class _Lowering:
         for tensor in group.writes:
             self.stored[tensor] = self.plan.float_type if given in QUANTIZED else given
             self._reformat(tensor, given, self._types_for_others(tensor, group))
+
+
+def is_fused(attention: Attention, specs: Specs, plan: Plan, result_types: set[str]) -> bool:
+    """Whether the plan's attention is one kernel. `result_types` are those in which its result is read."""
+    precision = plan.nodes[attention.scores.name].precision
+    is_rearranged = attention.is_rearranged(plan)
+    if precision != plan.nodes[attention.mixing.name].precision or (attention.transpose and not is_rearranged):
+        return False
+    queries, scores, result = (
+        specs[name].shape or ()
+        for name in (attention.scores.input[0], attention.scores.output[0], attention.mixing.output[0])
+    )
+    if min(len(queries), len(scores), len(result)) < 3:
+        return False
+    head_size = result[-2 if attention.transpose else -1]
+    is_padded = is_rearranged and attention.padding > 0
+    if head_size not in HEAD_SIZES.get(precision, ()) or (queries[-1] != head_size and not is_padded):
+        return False
+    if precision != "int8":
+        return True
+    length = max(size if isinstance(size, int) else 1 for size in scores[-2:])
+    return length <= plan.target.max_attention_length and result_types == {"int8"}

@@ -1,9 +1,12 @@
-"""The time of one kernel: a launch cost, and a roofline with a rounded corner."""
+"""The time of one kernel, as a launch cost and a roofline with a rounded corner, and of a real layer list."""
 
 import math
 from typing import Literal, NamedTuple
 
-from pipeline.core.speed_records import GpuSheet
+from pipeline.build.layer_list import ATTENTION_KERNEL
+from pipeline.core.engine import ELEMENT_BYTES, EngineLayer, activation_bytes, kernels
+from pipeline.core.speed_records import GpuSpec
+from pipeline.speed.fusion import STEM_CHANNELS
 
 KernelKind = Literal["layer", "stem", "pointwise", "reformat"]
 
@@ -13,7 +16,7 @@ class Kernel(NamedTuple):
 
     node: str  # the first ONNX node that it runs, or the tensor that it converts
     kind: KernelKind
-    arithmetic: str  # a type that GpuSheet has a rate for
+    arithmetic: str  # a type that GpuSpec has a rate for
     macs: float  # with channel padding
     bytes: float  # of the activations that it reads and writes, with channel padding
     weight_bytes: float = 0
@@ -30,7 +33,7 @@ class Roofline(NamedTuple):
     memory: float  # time over that at the peak bandwidth
     reformat: float  # the same for a reformat, whose reads or writes are strided
 
-    def milliseconds(self, kernel: Kernel, gpu: GpuSheet) -> float:
+    def milliseconds(self, kernel: Kernel, gpu: GpuSpec) -> float:
         """Returns the kernel's estimated time."""
         arithmetic = 2 * kernel.macs / gpu.operations_per_second(kernel.arithmetic)
         arithmetic *= self.stem if kernel.kind == "stem" else self.arithmetic
@@ -42,3 +45,46 @@ class Roofline(NamedTuple):
 
 # Fitted to the 8 ResNet engines of docs/speed.md.
 FITTED = Roofline(launch_ms=0.0015, ramp_ms=0.036, arithmetic=1.31, stem=3.33, memory=1.0, reformat=1.83)
+
+
+class EngineEstimate(NamedTuple):
+    """What one inference costs. The kernels and bytes are counted, and the time is estimated."""
+
+    kernels: int
+    activation_bytes: int
+    ms: float
+
+
+def estimate_layers(layers: list[EngineLayer], gpu: GpuSpec) -> EngineEstimate | None:
+    """Returns the cost of an engine's first profile, or None if the list hides a shape or a region's kernels.
+
+    It reads the form that TensorRT-RTX and 11 give, whose shapes include the padded channels. For a model with open
+    axes, build with a profile whose min, opt and max are the same.
+    """
+    moved, running = activation_bytes(layers), kernels(layers)
+    if moved is None or any(layer.role == "opaque" for layer in running):
+        return None
+    ms = math.fsum(FITTED.milliseconds(kernel_of(layer), gpu) for layer in running)
+    return EngineEstimate(len(running), moved, ms)
+
+
+def kernel_of(layer: EngineLayer) -> Kernel:
+    """Returns the work and the traffic of a layer whose shapes are known."""
+    moved = sum(port.size_bytes or 0 for port in (*layer.inputs, *layer.outputs))
+    if layer.role != "product":
+        return Kernel(layer.name, "pointwise", layer.precision, 0, moved)
+    kernel = Kernel(layer.name, "layer", layer.precision, 0, moved)
+    data, result = layer.inputs[0].shape, layer.outputs[0].shape
+    if ATTENTION_KERNEL.search(layer.name):  # queries [..., rows, head size] and keys [..., head size, keys]
+        keys = math.prod(layer.inputs[1].shape[-2:]) / data[-1]
+        return kernel._replace(macs=(math.prod(data) + math.prod(result)) * keys)
+    kernel = kernel._replace(weight_bytes=layer.weights * ELEMENT_BYTES.get(layer.precision, 0))
+    if layer.kind == "deconv":
+        return kernel._replace(macs=layer.weights * math.prod(data) / data[1])
+    if layer.kind != "correlation" and "Corr" not in layer.name:  # a GEMM
+        return kernel._replace(macs=math.prod(result) * data[-1])
+    kernel = kernel._replace(macs=layer.weights * math.prod(result) / result[1])
+    if layer.weights < data[1] * result[1]:  # grouped, as a rule depthwise: on CUDA cores, whatever the type
+        return kernel._replace(arithmetic="fp32")
+    is_stem = data[1] <= STEM_CHANNELS and layer.precision in ("int8", "fp16")
+    return kernel._replace(kind="stem") if is_stem else kernel

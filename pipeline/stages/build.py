@@ -30,18 +30,16 @@ from pipeline.core.output_folder import (
     REJECTED_SUFFIX,
     with_data_files,
 )
-from pipeline.core.plan import Plan
-from pipeline.core.plan_file import load_plan
+from pipeline.core.plan import Plan, load_plan
 from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.progress import log
-from pipeline.core.speed_records import GpuSheet
+from pipeline.core.speed_records import GpuSpec
 from pipeline.core.target import load_target
 from pipeline.execution import machine
 from pipeline.execution.engine_file import why_invalid
 from pipeline.execution.shapes import describe
 from pipeline.qdq.lint.rules import lint
-from pipeline.qdq.read.as_plan import read_plan
-from pipeline.qdq.read.stored_plan import plan_beside
+from pipeline.qdq.read.as_plan import plan_beside, read_plan
 from pipeline.release.storage import duplicate
 from pipeline.release.workspace import Workspace
 from pipeline.speed.estimator import batch_of
@@ -188,7 +186,7 @@ def _build_stage(
 
 
 def _for_goal(
-    options: BuilderOptions, shapes: ProfileOptions, model: Model, plan: Plan, named: GpuSheet | None
+    options: BuilderOptions, shapes: ProfileOptions, model: Model, plan: Plan, named: GpuSpec | None
 ) -> tuple[BuilderOptions, ProfileOptions]:
     """Returns the options with the plan's GPU and batch, where the builder's defaults would miss those."""
     goal, gpu = plan.goal, named or plan.goal.gpu

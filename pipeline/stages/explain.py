@@ -9,8 +9,7 @@ from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.graph.patterns import matching
 from pipeline.core.output_folder import MODEL, PLAN
-from pipeline.core.plan import NodePlan, Plan, Quantizer
-from pipeline.core.plan_file import load_plan
+from pipeline.core.plan import NodePlan, Plan, Quantizer, load_plan
 from pipeline.core.wording import printable
 from pipeline.qdq.grid import Grid
 

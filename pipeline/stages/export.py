@@ -11,9 +11,8 @@ from pipeline.core.recipe import Recipe
 from pipeline.core.recipe_file import FIELDS, given_values
 from pipeline.data.forms import PREPROCESSING_OPTIONS, TEXT_OPTIONS
 from pipeline.release.export_guard import check_exportable, note_exports, was_exported
-from pipeline.release.exporters import EXPORT_FORMATS
+from pipeline.release.exporters import EXPORT_FORMATS, ExportOptions
 from pipeline.release.manifest import load_manifest
-from pipeline.release.tensor_thresholds import ExportOptions
 from pipeline.release.workspace import Workspace
 from pipeline.stages.export_gate import GATE_OPTIONS, VALIDATION_OPTIONS, ExportOutcome
 from pipeline.stages.export_servers import SERVER_FORMATS, export_for_server

@@ -4,12 +4,12 @@ from pipeline.build.backend_choice import RTX_FLOAT_ONLY, rtx_covers
 from pipeline.core.errors import InputError
 from pipeline.core.plan import QUANTIZED, Plan, Precision
 from pipeline.core.recipe import Recipe, TrtVersion
-from pipeline.core.speed_records import Goal, GpuSheet, trt_title
+from pipeline.core.speed_records import Goal, GpuSpec, trt_title
 from pipeline.core.target import load_target
 from pipeline.execution import machine
 from pipeline.execution.runtime import installed_version
-from pipeline.speed.generations import GENERATIONS, has_fp8
-from pipeline.speed.gpu import REFERENCE_FP8_GPU, REFERENCE_GPU, load_gpu, sheet_for
+from pipeline.speed.fusion import GENERATIONS, has_fp8
+from pipeline.speed.gpu import REFERENCE_FP8_GPU, REFERENCE_GPU, gpu_spec_for, load_gpu
 
 FIRST_AFTER_8_6 = (10, 0)  # the compute capability of Blackwell, which came after TensorRT 8.6
 
@@ -71,15 +71,15 @@ def _goal(recipe: Recipe, needs_fp8: bool) -> Goal:
     return Goal(gpu=gpu, assumed=assumed, trt_version=version, batch=recipe.batch)
 
 
-def _gpu(recipe: Recipe, needs_fp8: bool) -> tuple[GpuSheet, bool]:
+def _gpu(recipe: Recipe, needs_fp8: bool) -> tuple[GpuSpec, bool]:
     """Returns the GPU that is named, present or assumed, and whether it is assumed."""
     if recipe.gpu:
         return load_gpu(recipe.gpu[0]), False
     present = machine.find_gpu()
     if isinstance(present, machine.Gpu):
-        sheet, is_exact = sheet_for(present)
-        if sheet.fp8_tflops or not needs_fp8:
-            return sheet, not is_exact
+        spec, is_exact = gpu_spec_for(present)
+        if spec.fp8_tflops or not needs_fp8:
+            return spec, not is_exact
     return load_gpu(REFERENCE_FP8_GPU if needs_fp8 else REFERENCE_GPU), True
 
 

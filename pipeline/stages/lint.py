@@ -11,9 +11,8 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import from_proto, load_model, save_model
 from pipeline.core.target import load_target
-from pipeline.qdq.lint.finding import Finding
 from pipeline.qdq.lint.fix import Change, repair
-from pipeline.qdq.lint.rules import lint, name_findings
+from pipeline.qdq.lint.rules import Finding, lint, name_findings
 
 SHOWN_PER_RULE = 3  # chosen to keep the output short
 STAMP_KEY = "trt-pipeline.repaired"

@@ -4,13 +4,12 @@ from pathlib import Path
 
 from pipeline.build.record import load_build
 from pipeline.core.errors import InputError
-from pipeline.core.files import hash_file
+from pipeline.core.files import hash_file, read_record
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import hash_external_data, load_model
 from pipeline.core.graph.nodes import all_graphs
 from pipeline.core.graph.operators import is_integer_operator, is_qdq
 from pipeline.core.output_folder import BUILD_RECORD, ENGINES, FLOAT_MODEL, MANIFEST, MODEL, REJECTED_SUFFIX
-from pipeline.release.storage import read_record
 from pipeline.verify.candidate import Candidate
 
 

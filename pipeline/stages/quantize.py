@@ -8,12 +8,11 @@ from pathlib import Path
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model, save_model
+from pipeline.core.memory import release_memory
 from pipeline.core.options import BackendOptions, DataOptions, EngineOptions, SearchBudget, SpeedOptions
 from pipeline.core.output_folder import FLOAT_MODEL, MODEL, PLAN, PLAN_ARRAYS, STATS
-from pipeline.core.plan import Plan
-from pipeline.core.plan_file import load_plan, save_plan
+from pipeline.core.plan import Plan, load_plan, save_plan
 from pipeline.core.recipe import Recipe
-from pipeline.core.runtime.memory import release_memory
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.core.target import load_target
@@ -31,7 +30,7 @@ from pipeline.quantization.sequence import select_passes
 from pipeline.release.privacy import public_model
 from pipeline.release.storage import duplicate
 from pipeline.release.workspace import Workspace
-from pipeline.speed.outlook import estimates_for_plan
+from pipeline.speed.estimator import estimates_for_plan
 from pipeline.stages.calibrate import StatsStore
 from pipeline.stages.goals import goal_for, goal_to_estimate, precisions_for
 from pipeline.stages.pairing import check_source

@@ -9,10 +9,10 @@ from pipeline.build.profiles import widened
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model
+from pipeline.core.memory import release_memory
 from pipeline.core.options import Compute, DataOptions, TaskHints
 from pipeline.core.output_folder import MODEL
 from pipeline.core.recipe import Recipe
-from pipeline.core.runtime.memory import release_memory
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.data.sources import open_calibration, open_source, split_holdout

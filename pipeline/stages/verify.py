@@ -11,7 +11,7 @@ from pipeline.build.record import load_build
 from pipeline.build.runners import why_cannot_execute
 from pipeline.core.engine import BuildResult
 from pipeline.core.errors import InputError
-from pipeline.core.files import hash_file, write_atomic
+from pipeline.core.files import hash_file, read_record, write_atomic
 from pipeline.core.graph.model_file import external_data, load_model
 from pipeline.core.options import DataOptions, EngineOptions, GateLimits, SpeedOptions
 from pipeline.core.output_folder import (
@@ -44,7 +44,6 @@ from pipeline.execution.engine_file import read_engine
 from pipeline.release.deployment import BuiltEngine, Deployment, describe_interface, save_deployment
 from pipeline.release.manifest import write_manifest
 from pipeline.release.privacy import public_report
-from pipeline.release.storage import read_record
 from pipeline.release.workspace import Workspace
 from pipeline.stages.build import withhold_engine
 from pipeline.stages.goals import goal_to_estimate

@@ -9,7 +9,6 @@ from pipeline.build.runners import why_cannot_execute
 from pipeline.core.engine import BuildResult
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import hash_file
-from pipeline.core.graph.cost import specs_for
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.graph.operators import WEIGHTED_OPS
@@ -18,11 +17,11 @@ from pipeline.core.output_folder import BUILD_RECORD, REJECTED_SUFFIX
 from pipeline.core.plan import Plan
 from pipeline.core.recipe import Evidence
 from pipeline.core.runtime.progress import log
+from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.samples import Source
 from pipeline.execution import machine
 from pipeline.execution.engine_file import is_engine
-from pipeline.qdq.read.as_plan import read_plan
-from pipeline.qdq.read.stored_plan import plan_beside
+from pipeline.qdq.read.as_plan import plan_beside, read_plan
 
 
 @dataclass(frozen=True)

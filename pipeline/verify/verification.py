@@ -15,26 +15,26 @@ from pipeline.build.runners import open_runner
 from pipeline.core.engine import Profile
 from pipeline.core.errors import InputError
 from pipeline.core.formats import Record
-from pipeline.core.graph.cost import specs_for
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.traversal import before_plugins
+from pipeline.core.memory import release_memory
 from pipeline.core.options import Compute, EngineOptions, Options, ProfileOptions, SpeedOptions, TaskHints
 from pipeline.core.runtime.fixed_noise import noise_dependent, with_paired_noise
-from pipeline.core.runtime.memory import release_memory
 from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.progress import log
 from pipeline.core.runtime.runner import OnnxRunner, Runner
+from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.samples import Source
 from pipeline.core.speed_records import Goal, TimeEstimate
 from pipeline.core.target import Target, load_target
 from pipeline.core.wording import counted
 from pipeline.data.recording import PrefetchingRunner
 from pipeline.qdq.lint.rules import lint
-from pipeline.qdq.offsets.routes import restoring_outputs
+from pipeline.qdq.offsets import restoring_outputs
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
 from pipeline.qdq.write.render import as_computed
-from pipeline.speed.outlook import estimates_for, estimates_for_plan
+from pipeline.speed.estimator import estimates_for, estimates_for_plan
 from pipeline.tasks.recognition.decide import task_for
 from pipeline.tasks.stored_task import task_as_json
 from pipeline.tasks.task import Task

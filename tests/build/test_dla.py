@@ -6,7 +6,7 @@ import pipeline
 from pipeline.calibrators.trt_cache import parse_cache
 from pipeline.core.engine import EngineLayer
 from pipeline.core.errors import MachineError
-from pipeline.core.plan_file import save_plan
+from pipeline.core.plan import save_plan
 from pipeline.core.target import load_target
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.verify.engine.audit import audit

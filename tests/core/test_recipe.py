@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from pipeline.core.errors import InputError
+from pipeline.core.formats import read_toml
 from pipeline.core.recipe_file import make_recipe
-from pipeline.core.toml_file import read_toml
 
 FORMATS = Path(__file__).parents[1] / "formats"
 TEXT = 'calib = "data/train"\nmin-retention = 0.98\nfloat = "fp16"\nfp32 = "Conv"\nmean = [0.5, 0.5, 0.5]\n'

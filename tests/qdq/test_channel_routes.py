@@ -6,7 +6,7 @@ from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.recipe import Recipe
 from pipeline.data.sources import open_source
-from pipeline.qdq.channel_routes import apply_channel_factors, channel_regions
+from pipeline.qdq.channels import apply_channel_factors, channel_regions
 from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.verify.diagnose.diagnosis import _extra_nodes, _steps
 from pipeline.verify.diagnose.tracing import Tracer

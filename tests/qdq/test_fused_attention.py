@@ -5,13 +5,13 @@ import pipeline
 from pipeline.core.engine import kernels
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model_file import load_model, save_model
-from pipeline.core.plan_file import save_plan
+from pipeline.core.plan import save_plan
 from pipeline.qdq.attention import find_attention
 from pipeline.qdq.fusion import Dataflow
 from pipeline.qdq.prepare.to_fp32 import to_fp32
-from pipeline.speed.built_layers import kernel_of
-from pipeline.speed.generations import GENERATIONS
+from pipeline.speed.fusion import GENERATIONS
 from pipeline.speed.kernels import KernelPlanner
+from pipeline.speed.roofline import kernel_of
 from tests.graphs import Net
 from tests.quantizing import Job, sqnr
 

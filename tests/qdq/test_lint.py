@@ -9,14 +9,10 @@ import numpy as np
 import onnx
 import pytest
 
-from pipeline.core.graph import operators
 from pipeline.core.graph.model_file import save_model
 from pipeline.core.target import Target
-from pipeline.qdq.lint import rules, tail_rules
-from pipeline.qdq.lint.finding import REMEDIES
 from pipeline.qdq.lint.fix import repair
-from pipeline.qdq.lint.rules import lint, name_findings
-from pipeline.qdq.read import bypass
+from pipeline.qdq.lint.rules import REMEDIES, lint, name_findings
 from tests.graphs import Net, small_cnn
 from tests.qdq import foreign
 from tests.qdq.foreign import BAD, DOUBTFUL, GOOD
@@ -101,19 +97,6 @@ def test_a_long_chain_of_concats_needs_no_deep_recursion():
     for index in range(1500):
         net.nodes.append(onnx.helper.make_node("Concat", [tensor], [tensor := f"t{index}"], f"n{index}", axis=0))
     assert lint(net.output(foreign.conv(net, tensor)).model()) == []
-
-
-def test_operator_names_exist():
-    tables = (
-        operators.DATA_MOVEMENT_OPS,
-        operators.INTEGER_LAYERS,
-        rules.SAME_TYPE_OPS,
-        rules.NOT_IN_RTX,
-        tail_rules.PASS_THROUGH_OPS,
-    )
-    assert all(
-        onnx.defs.has(name) for table in (*tables, bypass.NON_NEGATIVE_OPS, bypass.SIGN_KEEPING_OPS) for name in table
-    )
 
 
 def test_the_manual_lists_every_rule():

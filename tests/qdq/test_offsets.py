@@ -11,8 +11,7 @@ from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.stats import load_stats
 from pipeline.data.sources import open_source
 from pipeline.qdq.fitted import Fitted
-from pipeline.qdq.offsets.routes import OffsetRoutes
-from pipeline.qdq.offsets.subtract import subtract_offsets
+from pipeline.qdq.offsets import OffsetRoutes, subtract_offsets
 from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.qdq.write.render import render
 from pipeline.verify.diagnose.diagnosis import _extra_nodes, _steps

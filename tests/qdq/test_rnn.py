@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.core.runtime.runner import OnnxRunner
-from pipeline.qdq.prepare.prepared import Prepared
-from pipeline.qdq.prepare.rnn import ACTIVATIONS, DEFAULT_ACTIVATIONS, MAX_STEPS, unroll
+from pipeline.qdq.prepare.rewrites import rewritten
+from pipeline.qdq.prepare.rnn import ACTIVATIONS, DEFAULT_ACTIVATIONS, MAX_STEPS
 from tests.graphs import Net, small_cnn
 from tests.qdq.recurrent import GATES, recurrent
 
@@ -59,7 +59,7 @@ def assert_same_results(reference, candidate, feed):
 
 
 def decompose(model):
-    return unroll(Prepared(model))
+    return rewritten(model, ["unroll-rnn"])
 
 
 @pytest.mark.parametrize("op", GATES)

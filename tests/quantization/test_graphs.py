@@ -6,7 +6,7 @@ from onnx import helper
 
 from pipeline import quantize, run
 from pipeline.core.graph.bodies import nested_nodes
-from pipeline.core.graph.cost import multiply_adds
+from pipeline.core.graph.layer import multiply_adds
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.qdq.prepare.rewrites import REWRITES, prepare

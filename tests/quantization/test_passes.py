@@ -7,8 +7,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model_file import load_model
 from pipeline.qdq.fitted import Fitted
-from pipeline.qdq.prepare.prepared import of_model
-from pipeline.qdq.prepare.rewrites import REWRITES, prepare
+from pipeline.qdq.prepare.rewrites import REWRITES, of_model, prepare
 from pipeline.qdq.write.render import render
 from pipeline.quantization import sequence
 from pipeline.quantization.base import Pass

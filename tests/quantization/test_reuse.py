@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import pipeline
+from pipeline.core import memory
 from pipeline.core.graph import model as models
-from pipeline.core.graph.cost import specs_for
 from pipeline.core.graph.editor import Editor
 from pipeline.core.options import Compute
-from pipeline.core.runtime import memory, progress, runner
+from pipeline.core.runtime import progress, runner
 from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.core.runtime.shapes import specs_for
 from pipeline.data.recording import PrefetchingRunner, Recording
 from pipeline.qdq.write import integer_arithmetic
 from pipeline.qdq.write.integer_arithmetic import GEMM, with_integer_arithmetic

@@ -6,7 +6,7 @@ import pytest
 import pipeline
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.options import SearchBudget
-from pipeline.core.plan_file import load_plan
+from pipeline.core.plan import load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.qdq.grid import Grid
 from pipeline.quantization.passes import threshold_search

@@ -2,8 +2,8 @@ import pytest
 
 import pipeline
 from pipeline.core.engine import kernels
-from pipeline.speed.built_layers import estimate_layers, kernel_of
 from pipeline.speed.gpu import load_gpu
+from pipeline.speed.roofline import estimate_layers, kernel_of
 from tests.graphs import Net
 from tests.quantizing import Job
 

@@ -3,9 +3,9 @@ import pytest
 
 import pipeline
 from pipeline.core.errors import InputError, MachineError
-from pipeline.core.graph.cost import specs_for
 from pipeline.core.options import SpeedOptions
 from pipeline.core.recipe_file import make_recipe
+from pipeline.core.runtime.shapes import specs_for
 from pipeline.execution.timing import measure_latency
 from pipeline.qdq.prepare.rewrites import prepare
 from pipeline.quantization.passes import tuning

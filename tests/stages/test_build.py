@@ -12,12 +12,11 @@ from pipeline.build import builder, worker
 from pipeline.build.record import built_from, load_build
 from pipeline.cli import execute
 from pipeline.core.errors import InputError, MachineError
-from pipeline.core.plan_file import save_plan
+from pipeline.core.plan import save_plan
 from pipeline.core.recipe import Recipe
 from pipeline.core.target import load_target
 from pipeline.execution.engine_file import read_engine
-from pipeline.qdq.read.as_plan import read_plan
-from pipeline.qdq.read.stored_plan import plan_beside
+from pipeline.qdq.read.as_plan import plan_beside, read_plan
 from pipeline.release.workspace import Workspace
 from pipeline.stages.build import build_command, build_into, check_machine
 from tests.graphs import Net, small_cnn

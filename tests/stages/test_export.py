@@ -11,7 +11,7 @@ from pipeline.cli import execute
 from pipeline.core.errors import InputError
 from pipeline.core.files import hash_file
 from pipeline.core.graph.model_file import load_model
-from pipeline.core.plan_file import load_plan
+from pipeline.core.plan import load_plan
 from pipeline.core.recipe import Recipe
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.runner import OnnxRunner

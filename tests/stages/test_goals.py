@@ -14,7 +14,7 @@ from pipeline.calibrators import observe
 from pipeline.cli import execute
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model_file import load_model
-from pipeline.core.plan_file import load_plan
+from pipeline.core.plan import load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.execution import machine

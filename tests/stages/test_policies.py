@@ -14,7 +14,7 @@ import pipeline
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.graph.operators import Q
-from pipeline.core.plan_file import load_plan
+from pipeline.core.plan import load_plan
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.target import BUILT_IN, Target, load_target
 from pipeline.qdq.read.as_plan import read_plan

@@ -11,7 +11,7 @@ import trt_pipeline
 from pipeline.cli import execute
 from pipeline.core.files import hash_file
 from pipeline.core.graph.model_file import load_model
-from pipeline.core.plan_file import load_plan
+from pipeline.core.plan import load_plan
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.data.images import read_image
 from pipeline.release.deployment import load_deployment

@@ -11,7 +11,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto
 from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.core.graph.model_file import sort_and_prune
 from pipeline.core.graph.nodes import subgraphs, unused_name
-from pipeline.core.runtime.memory import moved_to_disk
+from pipeline.core.memory import moved_to_disk
 
 
 class Editor:

@@ -1,15 +1,19 @@
-"""Conv, Gemm and MatMul in one form: output = weight matrix @ im2col(input) + bias."""
+"""Conv, Gemm and MatMul in one form, output = weight matrix @ im2col(input) + bias, and any node's multiply-adds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto
 
-from pipeline.core.graph.model import Model
-from pipeline.core.graph.nodes import attribute, optional_input
-from pipeline.core.graph.operators import WEIGHTED_OPS, weight_axis
+from pipeline.core.graph.model import Model, Specs
+from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
+from pipeline.core.graph.operators import MULTIPLYING_OPS, RECURRENT_OPS, WEIGHTED_OPS, weight_axis
+
+ELLIPSIS_LABELS = "0123456789"
 
 
 @dataclass(frozen=True)
@@ -178,3 +182,54 @@ def channel_count(model: Model, tensor: str) -> int:
     """Returns the tensor's size on axis 1, or 0 where it is unknown."""
     shape = model.specs[tensor].shape or ()
     return shape[1] if len(shape) > 1 and isinstance(shape[1], int) else 0
+
+
+class Equation(NamedTuple):
+    """One label for each axis of each operand, and of the result."""
+
+    operands: list[str]
+    result: str
+
+
+def read_equation(node: NodeProto, ranks: Sequence[int]) -> Equation:
+    """Returns the node's equation with any ellipsis spelt out, and the result even where it was implicit."""
+    left, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
+    terms = left.split(",")
+    spans = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
+    broadcast = ELLIPSIS_LABELS[: max(*spans, 0)]
+    operands = [
+        term.replace("...", broadcast[len(broadcast) - span :]) for term, span in zip(terms, spans, strict=True)
+    ]
+    if not arrow:
+        result = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
+    return Equation(operands, result.replace("...", broadcast))
+
+
+def multiply_adds(node: NodeProto, specs: Specs) -> int:
+    """Returns the multiply-adds of a node that has matrix products, else 0. Unknown dimensions count as 1."""
+    if node.op_type not in MULTIPLYING_OPS or len(node.input) < 2:
+        return 0
+
+    def dims(name: str) -> list[int]:
+        return [dim if isinstance(dim, int) else 1 for dim in specs[name].shape or (1, 1)]
+
+    data, weight = dims(node.input[0]), dims(node.input[1])
+    if node.op_type == "Einsum":
+        shapes = [dims(name) for name in node.input]
+        sizes: dict[str, int] = {}
+        for labels, shape in zip(read_equation(node, list(map(len, shapes))).operands, shapes, strict=True):
+            sizes.update((label, max(size, sizes.get(label, 1))) for label, size in zip(labels, shape, strict=False))
+        return math.prod(sizes.values())
+    if node.op_type == "Attention":
+        if node.domain not in STANDARD_DOMAINS:  # ONNX Runtime's own projects its input, then attends to it
+            return math.prod(data) * (weight[-1] + 2 * data[-2])
+        past = dims(node.input[4])[-2] if optional_input(node, 4) else 0
+        return (math.prod(data) + math.prod(dims(node.output[0]))) * (weight[-2] + past)
+    if node.op_type in RECURRENT_OPS:
+        return math.prod(data[:2]) * (math.prod(weight) + math.prod(dims(node.input[2])))
+    if node.op_type == "ConvTranspose":
+        return math.prod(data) * math.prod(weight[1:])
+    if node.op_type == "Conv":
+        return math.prod(dims(node.output[0])) * math.prod(weight[1:])
+    depth = weight[-1] if attribute(node, "transB", 0) or len(weight) == 1 else weight[-2]
+    return math.prod(dims(node.output[0])) * depth

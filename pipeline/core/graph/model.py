@@ -57,6 +57,9 @@ class TensorSpec:
         return helper.make_tensor_value_info(self.name, helper.np_dtype_to_tensor_dtype(self.dtype), self.shape)
 
 
+Specs = Mapping[str, TensorSpec]
+
+
 def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value

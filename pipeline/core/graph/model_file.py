@@ -13,7 +13,7 @@ from pipeline.core.errors import InputError, one_line
 from pipeline.core.files import atomic_file, hash_file, write_atomic
 from pipeline.core.graph.model import Model, is_inline, raw_bytes
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, all_graphs, reads, topological_order, unused_name
-from pipeline.core.runtime.memory import MAPPED_BYTES, mapped_array, release_mapped_pages
+from pipeline.core.memory import MAPPED_BYTES, mapped_array, release_mapped_pages
 from pipeline.core.samples import Arrays
 
 # Half of protobuf's 2 GB limit, by judgement: writing a single file holds three copies of the weights in memory.

@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
-from pipeline.core.graph.cost import Specs
-from pipeline.core.graph.model import Model, TensorSpec
+from pipeline.core.graph.model import Model, Specs, TensorSpec
 from pipeline.core.graph.nodes import attribute, optional_input, reads, subgraphs
 from pipeline.core.graph.operators import DATA_MOVEMENT_OPS, DQ, IDENTITY_OPS, Q, weight_axis
 from pipeline.core.graph.traversal import computed_from_constants

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from pipeline.core.graph.cost import Specs
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import reads
 from pipeline.core.graph.operators import LAYOUT_OPS, QDQ_OPS, SCORE_OPS, SELECTION_OPS, WEIGHTED_OPS, is_plugin
 from pipeline.core.graph.traversal import constant_tensors, downstream, producer_chain, upstream, value_reads

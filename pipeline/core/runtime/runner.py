@@ -12,9 +12,9 @@ from onnx import ModelProto
 
 from pipeline.core.errors import InputError, MachineError, one_line
 from pipeline.core.graph.model import Model, TensorSpec, is_inline
+from pipeline.core.memory import MAPPED_BYTES
 from pipeline.core.runtime.fixed_noise import NOISE_START, noise_start, with_fixed_noise
 from pipeline.core.runtime.fp16_quantize import with_rounding_quantizers
-from pipeline.core.runtime.memory import MAPPED_BYTES
 from pipeline.core.runtime.parallel import core_count, thread_count
 from pipeline.core.samples import Arrays
 

@@ -13,8 +13,7 @@ from pipeline.core.graph.operators import DQ, WEIGHTED_OPS, Q, is_qdq
 from pipeline.core.graph.qdq_reader import QdqReader
 from pipeline.core.target import Scheme, Target
 from pipeline.qdq.grid import weight_grid
-from pipeline.qdq.lint.rules import lint, needed_opset
-from pipeline.qdq.lint.tail_rules import decode_nodes, mixed_quantizers
+from pipeline.qdq.lint.rules import decode_nodes, lint, mixed_quantizers, needed_opset
 from pipeline.qdq.prepare.opset import raise_opset
 from pipeline.qdq.read.bypass import Clamps, bypass
 from pipeline.qdq.read.trained import constant_values, fold_nodes

@@ -2,37 +2,104 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from onnx import GraphProto, NodeProto
 
-from pipeline.core.graph.cost import Specs
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import all_graphs, optional_input
 from pipeline.core.graph.operators import (
     DQ,
     MANY_INPUT_OPS,
     NOT_IN_RTX,
+    PASS_THROUGH_OPS,
+    PROBABILITY_OPS,
     WEIGHTED_OPS,
     Q,
+    data_inputs,
     is_integer_operator,
     is_plugin,
     is_qdq,
 )
 from pipeline.core.graph.qdq_reader import Origin, QdqReader
+from pipeline.core.graph.tail import find_tail
+from pipeline.core.graph.traversal import derived_only_from, downstream, upstream
 from pipeline.core.target import Target
-from pipeline.qdq.lint.finding import Finding, error, warning
-from pipeline.qdq.lint.tail_rules import tail_findings
 from pipeline.qdq.prepare.opset import HALF_AND_FP8_OPSET, PER_CHANNEL_OPSET
 
-FindingStream = Iterator[Finding]
-LintRule = Callable[[QdqReader, NodeProto], FindingStream]
+Severity = Literal["error", "warning"]
+
+REMEDIES = {
+    "scale-value": "Calibrate again on data without NaN or infinity, and give all-zero channels a positive scale.",
+    "scale-count": "Set `axis` to the axis that the scales run along, and give each scale one zero point.",
+    "scale-mismatch": "Give the Q and its DQ the same scale and zero point.",
+    "scale-not-constant": "Store the scale and the zero point as initializers.",
+    "scale-shape": "Store the scale and the zero point as scalars of rank 0.",
+    "per-channel-activation": "Quantize activations per tensor.",
+    "weight-axis": "Quantize the weight along its output channels, or per tensor.",
+    "zero-point": "Quantize symmetrically, to INT8 with a zero point of 0.",
+    "missing-zero-point": "Add an INT8 zero point of 0.",
+    "quantized-type": "Quantize both operands of a layer to INT8, or both to FP8 E4M3.",
+    "integer-bias": "Keep the bias in float.",
+    "integer-input": "Leave shape and index arithmetic without Q/DQ.",
+    "type-mismatch": "Give the operands one float type. A DQ's output takes the type of its scale.",
+    "opset": "Export the model at a later opset.",
+    "duplicate-name": "Give every node a name of its own.",
+    "half-quantized": "Put Q/DQ directly on both operands, or on neither.",
+    "across-subgraph": "Move the activation's Q/DQ into the subgraph.",
+    "conv-transpose": "Leave it in float, unless your runtime's layer list shows it in INT8.",
+    "fp32-island": "Keep a following operator in FP32 with it, or keep the whole graph in FP32.",
+    "decode-tail": "Leave everything behind the detector's last Convs in float.",
+    "mixed-concat": "Remove the Q/DQ behind this Concat.",
+    "operator-format": "Quantize the float model in Q/DQ format.",
+    "plugin": "Build with --plugin unless TensorRT ships this plugin, or export without the operator.",
+    "rtx-operator": "Build with classic TensorRT, or export without the operator.",
+    "topk-limit": "Export with a smaller K.",
+    "fixed-reshape": "Export with dynamic shapes throughout, or build for this one shape.",
+}
 
 TENSORRT_CODES = ("", "int8", "uint8", "float8_e4m3fn", "int4", "float4_e2m1fn")
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
 LARGEST_TOPK = 3840  # TensorRT-RTX's limit
 LARGEST_SUBNORMAL = float(np.nextafter(np.finfo(np.float32).tiny, np.float32(0)))
+# By judgement: with a coarser step, scores in 0..1 have too few levels to rank detections.
+MAX_SCORE_STEP = 1 / 64
+# Before the grid is added a box is an offset of about one cell; this step is a pixel at the usual largest stride.
+MAX_BOX_OFFSET_STEP = 1 / 32
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One violation of a lint rule.
+
+    An error is refused by the builder, silently runs in float, or is silently wrong.
+    """
+
+    rule: str
+    severity: Severity
+    node: str
+    message: str
+    remedy: str
+    fixable: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.severity} [{self.rule}] {self.node!r}: {self.message} {self.remedy}"
+
+
+FindingStream = Iterator[Finding]
+LintRule = Callable[[QdqReader, NodeProto], FindingStream]
+
+
+def error(rule: str, node: str, message: str, fixable: bool = False) -> Finding:
+    """Returns a finding of severity "error", with the rule's remedy."""
+    return Finding(rule, "error", node, message, REMEDIES[rule], fixable)
+
+
+def warning(rule: str, node: str, message: str, fixable: bool = False) -> Finding:
+    """Returns a finding of severity "warning", with the rule's remedy."""
+    return Finding(rule, "warning", node, message, REMEDIES[rule], fixable)
 
 
 def lint(model: Model, specs: Specs | None = None, target: Target | None = None) -> list[Finding]:
@@ -237,7 +304,7 @@ def _transposed_convs(qdq: QdqReader, node: NodeProto) -> FindingStream:
         yield warning("conv-transpose", node.name, message)
 
 
-def _fp32_islands(qdq: QdqReader, node: NodeProto) -> FindingStream:
+def _lone_fp32_layers(qdq: QdqReader, node: NodeProto) -> FindingStream:
     """Reports a lone FP32 layer: FP16 ── Cast ── Conv ── Cast ── FP16."""
     if qdq.type_name(node.output[0]) != "float32":
         return
@@ -278,6 +345,86 @@ def _fixed_reshapes(model: Model, qdq: QdqReader) -> FindingStream:
             yield warning("fixed-reshape", node.name, message)
 
 
+def tail_findings(model: Model, qdq: QdqReader, outputs_expected: bool) -> Iterator[Finding]:
+    """Yields the mixed-concat and decode-tail findings.
+
+    `outputs_expected` means that the runtime needs Q/DQ on the last layers' own outputs.
+    """
+    if not any(map(is_qdq, model.nodes)):
+        return
+    decode, mixed = decode_nodes(model, qdq), mixed_quantizers(model, qdq)
+    last_quantizers = {concat: quantize for quantize, concat in mixed.items()}
+    for concat, quantize in last_quantizers.items():
+        step = qdq.parameters(model.node[quantize]).scales.max()
+        message = f"It joins scores in 0..1 with larger values, and {quantize!r} rounds all to steps of {step:.3g}."
+        yield error("mixed-concat", concat, message, qdq.is_closed_pair(model.node[quantize]))
+    decoded = _decoded_tensors(model, decode)
+    copied_to_outputs = upstream(model.nodes, model.output_names, _pass_through_inputs)
+    for node in model.nodes:
+        if node.op_type != Q or node.name not in decode or node.name in mixed:
+            continue
+        fixable = qdq.is_closed_pair(node)
+        coarse = qdq.parameters(node).scales.max(initial=0) > MAX_BOX_OFFSET_STEP
+        if node.input[0] in decoded and (coarse or node.output[0] in copied_to_outputs):
+            message = f"It rounds {node.input[0]!r}, in the arithmetic that decodes boxes and scores."
+            yield error("decode-tail", node.name, message, fixable)
+        elif node.input[0] in decoded or not outputs_expected:
+            message = f"It rounds {node.input[0]!r}, behind the detector's last layers, which costs some accuracy."
+            yield warning("decode-tail", node.name, message, fixable)
+
+
+def decode_nodes(model: Model, qdq: QdqReader) -> frozenset[str]:
+    """Returns the names of the nodes in the model's decode tail."""
+    return find_tail(model, qdq.specs).decode
+
+
+def mixed_quantizers(model: Model, qdq: QdqReader) -> dict[str, str]:
+    """Maps each Q that coarsely rounds scores concatenated with other values, at an output, to their Concat."""
+    scores = derived_only_from(
+        model.nodes, starts=lambda node: node.op_type in PROBABILITY_OPS, edges=_pass_through_inputs
+    )
+
+    def mixes_scores(node: NodeProto) -> bool:
+        return node.output[0] not in scores and not scores.isdisjoint(_pass_through_inputs(node))
+
+    mixed = downstream(model.nodes, starts=mixes_scores, edges=_pass_through_inputs)
+
+    def first_concat(tensor: str) -> str:
+        node = model.producer[tensor]
+        while earlier := [name for name in _pass_through_inputs(node) if name in mixed]:
+            node = model.producer[earlier[0]]
+        return node.name
+
+    copied_to_outputs = upstream(model.nodes, model.output_names, _pass_through_inputs)
+    return {
+        node.name: first_concat(node.input[0])
+        for node in model.nodes
+        if node.op_type == Q and node.input[0] in mixed and node.output[0] in copied_to_outputs
+        if qdq.parameters(node).scales.max(initial=0) > MAX_SCORE_STEP
+    }
+
+
+def _pass_through_inputs(node: NodeProto) -> list[str]:
+    """Returns the inputs whose values reach the node's output unchanged."""
+    return data_inputs(node) if node.op_type in PASS_THROUGH_OPS else []
+
+
+def _decoded_tensors(model: Model, decode: frozenset[str]) -> set[str]:
+    """Returns the tail's tensors that hold decoded values, as opposed to the last layers' rearranged logits."""
+    tail = [node for node in model.nodes if node.name in decode]
+    decoded = downstream(tail, starts=lambda node: node.op_type not in PASS_THROUGH_OPS, edges=_pass_through_inputs)
+    # A MatMul's bias is an Add of its own, and still part of the last layer.
+    return decoded - {name for node in model.nodes if _is_bias(model, node, decode) for name in node.output}
+
+
+def _is_bias(model: Model, node: NodeProto, decode: frozenset[str]) -> bool:
+    """Whether the node is the bias Add of a MatMul outside the decode tail."""
+    sources = (model.producer.get(name) for name in node.input)
+    return node.op_type == "Add" and any(
+        source is not None and source.op_type == "MatMul" and source.name not in decode for source in sources
+    )
+
+
 # Each check, with the runtimes that it is for (None: all) and the nodes that it looks at. The DLA takes its scales
 # from a calibration cache, so Q/DQ placement has no effect there.
 TENSORRT, GPU = ("tensorrt", "tensorrt-dla"), ("tensorrt",)
@@ -297,5 +444,5 @@ CHECKS: tuple[tuple[LintRule, tuple[str, ...] | None, tuple[str, ...]], ...] = (
     (_half_quantized, GPU, ("layer",)),
     (_across_subgraphs, GPU, ("layer",)),
     (_transposed_convs, GPU, ("layer",)),
-    (_fp32_islands, GPU, ("layer",)),
+    (_lone_fp32_layers, GPU, ("layer",)),
 )

@@ -6,9 +6,8 @@ from functools import cached_property
 
 from onnx import NodeProto
 
-from pipeline.core.graph.cost import Specs, multiply_adds
-from pipeline.core.graph.layer import Layer
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.layer import Layer, multiply_adds
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, subgraphs
 from pipeline.core.graph.operators import RECURRENT_OPS, WEIGHTED_OPS, is_plugin
 from pipeline.core.graph.tail import Tail, find_tail

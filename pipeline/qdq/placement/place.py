@@ -6,11 +6,20 @@ from collections.abc import Iterable, Mapping
 from onnx import NodeProto
 
 from pipeline.core.errors import InputError
-from pipeline.core.graph.cost import Specs
 from pipeline.core.graph.layer import Layer
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import reads
-from pipeline.core.graph.operators import MANY_INPUT_OPS, SAMPLE_NORMS, SOFTMAX_OPS, WEIGHTED_OPS, interpolates
+from pipeline.core.graph.operators import (
+    LAYER_OPS,
+    LAYOUT_OPS,
+    MANY_INPUT_OPS,
+    SAMPLE_NORMS,
+    SOFTMAX_OPS,
+    WEIGHTED_OPS,
+    interpolates,
+)
 from pipeline.core.graph.patterns import matching, matching_nodes
+from pipeline.core.graph.traversal import Ties
 from pipeline.core.options import PlacementOptions
 from pipeline.core.plan import NodePlan, Plan, Precision, Quantizer, Reason, Rule
 from pipeline.core.recipe import Override
@@ -18,8 +27,7 @@ from pipeline.core.speed_records import Goal
 from pipeline.core.target import FP8, load_target
 from pipeline.qdq.fusion import Dataflow
 from pipeline.qdq.placement.eligibility import Eligibility
-from pipeline.qdq.placement.ties import Ties
-from pipeline.qdq.prepare.prepared import Prepared
+from pipeline.qdq.prepare.rewrites import Prepared
 
 FLOAT_REASONS = {"normalization: stays float": SAMPLE_NORMS, "Softmax: stays float": SOFTMAX_OPS}
 USER: Reason = ("user", "kept in FP32 on request")
@@ -260,3 +268,35 @@ class _Placer:
             if tensor not in quantizer.tensors:
                 quantizer.tensors.append(tensor)
             getattr(self.plan.nodes[owner], side)[port] = name
+
+
+def protect_fp32_layers(model: Model, plan: Plan) -> None:
+    """Moves the neighbours of FP32 layers to FP32, in a plan whose other non-quantized layers are FP16.
+
+    TensorRT turns Cast > lone Conv > Cast back into FP16, weights and all, and cannot build Cast > LSTM.
+
+    One FP32 node that does arithmetic, after the former and before the latter, prevents both.
+    """
+    if plan.float_type != "fp16":
+        return
+
+    def readers(node: NodeProto) -> list[NodeProto]:
+        return model.consumers(node.output[0])
+
+    def feeders(node: NodeProto) -> list[NodeProto]:
+        return [model.producer[name] for name in node.input[:1] if name in model.producer]
+
+    for layer in model.nodes:
+        if layer.op_type not in LAYER_OPS or plan.nodes[layer.name].precision != "fp32":
+            continue
+        neighbours = readers if layer.op_type in WEIGHTED_OPS else feeders
+        pending = list(neighbours(layer))
+        while pending:
+            node = pending.pop()
+            entry = plan.nodes[node.name]
+            if entry.precision == "fp16":
+                entry.precision, entry.rule = "fp32", "island"
+                entry.reason = f"lets TensorRT run {layer.name} in FP32"
+            entry.wide = entry.wide or entry.quantized
+            if node.op_type in LAYOUT_OPS:
+                pending += neighbours(node)

@@ -1,12 +1,18 @@
-"""Raising a model's opset without changing what it computes."""
+"""Changing a model's opset without changing what it computes.
 
+ONNX's converter raises it. It has few steps downward, so the way to 17, the last that TensorRT 8.6 reads, is here.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
 import onnx
-from onnx import ModelProto, helper, version_converter
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper, version_converter
 
 from pipeline.core.errors import InputError, one_line
 from pipeline.core.graph.model import Model, TensorSpec, is_inline
-from pipeline.core.graph.model_file import from_proto
-from pipeline.core.graph.nodes import STANDARD_DOMAINS, all_graphs, attribute
+from pipeline.core.graph.model_file import from_proto, sort_and_prune
+from pipeline.core.graph.nodes import STANDARD_DOMAINS, all_graphs, attribute, optional_input
 from pipeline.core.graph.operators import is_plugin
 from pipeline.core.speed_records import Goal
 
@@ -15,6 +21,8 @@ PER_CHANNEL_OPSET = 13
 HALF_AND_FP8_OPSET = 19
 LAST_OF_TENSORRT_8 = 17
 PLUGIN_DOMAIN = "trt-pipeline.plugin"
+IR_VERSION = 8  # that of opset 17
+NEWER_MODES = (b"wrap", b"max", b"min", b"half_pixel_symmetric")  # of Pad, Scatter and Resize
 
 
 def opset_for(goal: Goal, has_fp8: bool) -> int:
@@ -76,3 +84,75 @@ def _keep_old_sampling(node: onnx.NodeProto) -> None:
         "nearest_mode": "floor",
     }
     node.attribute.extend(helper.make_attribute(name, value) for name, value in wanted.items())
+
+
+def lower_opset(model: Model) -> Model:
+    """Returns the model at opset 17 or lower. Its constants must be folded."""
+    if model.opset <= LAST_OF_TENSORRT_8:
+        return model
+    proto = ModelProto()
+    proto.CopyFrom(model.proto)
+    constants = dict(model.weights)
+    for graph in all_graphs(proto.graph):
+        constants.update(_constants_of(graph))
+        for node in graph.node:
+            if node.domain in STANDARD_DOMAINS and not is_plugin(node) and not _lower(node, model, constants):
+                raise InputError(
+                    f"TensorRT 8.6 reads up to opset 17, which lacks this form of {node.op_type} (node {node.name!r}). "
+                    f"Export {model.label} at opset 17, or plan for another --trt-version."
+                )
+    for entry in proto.opset_import:
+        if entry.domain in STANDARD_DOMAINS:
+            entry.version = LAST_OF_TENSORRT_8
+    proto.ir_version = min(proto.ir_version, IR_VERSION)
+    return sort_and_prune(proto, model.weights, model.label)
+
+
+def _constants_of(graph: GraphProto) -> dict[str, np.ndarray]:
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            tensors[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Constant" and node.attribute[0].name == "value_ints":
+            tensors[node.output[0]] = numpy_helper.from_array(np.array(node.attribute[0].ints, np.int64))
+    return {name: numpy_helper.to_array(tensor) for name, tensor in tensors.items()}
+
+
+def _lower(node: NodeProto, model: Model, constants: Mapping[str, np.ndarray]) -> bool:
+    """Gives a node its form in opset 17, and returns whether it has one."""
+    if not onnx.defs.has(node.op_type, LAST_OF_TENSORRT_8):
+        return False
+    new, old = (onnx.defs.get_schema(node.op_type, opset) for opset in (model.opset, LAST_OF_TENSORRT_8))
+    if new.since_version == old.since_version:
+        return True
+    if node.op_type == "GridSample" and attribute(node, "mode", "") in ("linear", "cubic"):
+        mode = next(each for each in node.attribute if each.name == "mode")
+        mode.s = b"bi" + mode.s
+    if node.op_type.startswith("Reduce") and "axes" in old.attributes:
+        axes = optional_input(node, 1)
+        if axes and axes not in constants:
+            return False
+        del node.input[1:]
+        if axes and constants[axes].size:
+            node.attribute.append(helper.make_attribute("axes", constants[axes].tolist()))
+    for each in [each for each in node.attribute if each.name not in old.attributes]:
+        if not _can_drop(node, each, new, model):
+            return False
+        node.attribute.remove(each)
+    has_newer_value = any(each.s in NEWER_MODES for each in node.attribute) and node.op_type != "RoiAlign"
+    return not has_newer_value and not any(node.input[old.max_input :])
+
+
+def _can_drop(node: NodeProto, given: onnx.AttributeProto, schema: onnx.defs.OpSchema, model: Model) -> bool:
+    """Whether the node computes the same without an attribute that opset 17 lacks."""
+    value = helper.get_attribute_value(given)
+    if given.name == "num_outputs":  # without it, Split makes equal parts or refuses
+        spec = model.specs.get(node.input[0])
+        size = spec.shape[attribute(node, "axis", 0)] if spec and spec.shape else None
+        return not isinstance(size, int) or size % value == 0
+    if given.name == "dilations":
+        return set(value) == {1}
+    if given.name == "noop_with_empty_axes" and attribute(node, "axes"):
+        return True
+    default = schema.attributes[given.name].default_value
+    return bool(default.type) and value == helper.get_attribute_value(default)

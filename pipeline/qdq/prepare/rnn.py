@@ -6,7 +6,7 @@ X ── Gemm(W), all steps at once ──┬───────────�
 """
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
 from pipeline.core.graph.operators import RECURRENT_OPS
 from pipeline.core.plan import Reason
-from pipeline.qdq.prepare.prepared import Prepared
 
 MAX_STEPS = 128  # a chosen bound: the graph, and with it the build time, grows with every unrolled step
 W, R, BIAS, LENGTHS, INITIAL_H, INITIAL_C, PEEPHOLES = range(1, 8)
@@ -37,27 +36,47 @@ Activation = tuple[str, dict[str, Any]]
 State = str | None  # None is all zeros
 
 
-def unroll(prepared: Prepared) -> Prepared:
+@dataclass
+class Unrolled:
+    """A model with its recurrent nodes unrolled, and what placement must know of the new nodes."""
+
+    model: Model
+    kept_float: dict[str, Reason] = field(default_factory=dict)
+    gemms: list[str] = field(default_factory=list)
+    shared_scales: list[list[str]] = field(default_factory=list)  # one Gemm's inputs, over all steps
+
+
+def unroll(model: Model) -> Unrolled:
     """Unrolls every recurrent node that allows it. The model needs opset 13 or later, and its constants folded."""
-    model, kept_float = prepared.model, dict(prepared.kept_float)
-    recurrent = [node for node in model.nodes if node.op_type in RECURRENT_OPS and node.domain in STANDARD_DOMAINS]
-    for node in recurrent:
-        if reason := _why_not_unrollable(model, node):
-            kept_float[node.name] = "recurrent", reason
-    unrollable = [node for node in recurrent if node.name not in kept_float]
+    result, unrollable = Unrolled(model), []
+    for node in model.nodes:
+        if node.op_type not in RECURRENT_OPS or node.domain not in STANDARD_DOMAINS:
+            continue
+        reason = _why_not_unrollable(model, node)
+        if reason:
+            result.kept_float[node.name] = "recurrent", reason
+        else:
+            unrollable.append(node)
     if not unrollable:
-        return replace(prepared, kept_float=kept_float)
-    editor = Editor(model)
-    groups = [group for node in unrollable for group in _unroll(editor, node)]  # one Gemm's inputs, over all steps
-    result = editor.finish()
-    added = [node for node in result.nodes if node.name not in model.node]
-    gemms = {node.name: node.input[0] for node in added if node.op_type == "Gemm"}
-    kept_float.update((node.name, GATES) for node in added if node.name not in gemms)
-    operands = set(gemms.values())
-    groups = [[name for name in group if name in operands] for group in groups]
-    shared = [*prepared.shared_scales, *(group for group in groups if len(group) > 1)]
-    forced = prepared.forced_layers.union(gemms)
-    return replace(prepared, model=result, kept_float=kept_float, forced_layers=forced, shared_scales=shared)
+        return result
+    editor, groups = Editor(model), []
+    for node in unrollable:
+        groups += _unroll(editor, node)
+    result.model = editor.finish()
+    operands = set()
+    for node in result.model.nodes:
+        if node.name in model.node:
+            continue
+        if node.op_type == "Gemm":
+            result.gemms.append(node.name)
+            operands.add(node.input[0])
+        else:
+            result.kept_float[node.name] = GATES
+    for group in groups:
+        in_use = [name for name in group if name in operands]
+        if len(in_use) > 1:
+            result.shared_scales.append(in_use)
+    return result
 
 
 def _why_not_unrollable(model: Model, node: NodeProto) -> str | None:

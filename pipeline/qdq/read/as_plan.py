@@ -1,9 +1,13 @@
-"""Reading the Q/DQ of any model as a plan, so that an engine can be audited against it."""
+"""Reading the Q/DQ of any model as a plan, or finding the plan.json that it was written from."""
 
+from pathlib import Path
+
+import numpy as np
 from onnx import NodeProto
 
-from pipeline.core.graph.cost import Specs, multiply_adds
-from pipeline.core.graph.model import Model
+from pipeline.core.errors import InputError
+from pipeline.core.graph.layer import multiply_adds
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import unused_name
 from pipeline.core.graph.operators import (
     INTEGER_LAYERS,
@@ -12,8 +16,10 @@ from pipeline.core.graph.operators import (
     WEIGHTED_OPS,
     is_qdq,
 )
-from pipeline.core.graph.qdq_reader import Origin, QdqReader
-from pipeline.core.plan import NodePlan, Plan, Precision, Quantizer, Rule
+from pipeline.core.graph.qdq_reader import SCALE_TOLERANCE, Origin, QdqReader
+from pipeline.core.output_folder import PLAN
+from pipeline.core.plan import NodePlan, Plan, Precision, Quantizer, Rule, load_plan
+from pipeline.core.runtime.progress import log
 from pipeline.core.target import Target
 from pipeline.qdq.read.trained import quantizer_at
 
@@ -74,3 +80,30 @@ def _integer_layer(node: NodeProto, specs: Specs) -> NodePlan | None:
     float_node = NodeProto(op_type=op, input=operands, output=node.output, attribute=node.attribute)
     macs = multiply_adds(float_node, specs)
     return NodePlan(op=op, precision="int8", rule="weighted", reason=f"it is a {node.op_type}", macs=macs)
+
+
+def plan_beside(model_path: Path, model: Model) -> Plan | None:
+    """Returns the plan.json in the model's folder, if it has the model's layers and all its activation scales."""
+    path = model_path.with_name(PLAN)
+    try:
+        plan = load_plan(path) if path.is_file() else None
+    except InputError as error:
+        log.warning("Going by the model's own Q/DQ, not by the plan beside it: %s", error)
+        return None
+    if plan is None:
+        return None
+    found = read_plan(model)
+    if _layer_names(plan) != _layer_names(found):
+        return None
+    planned, present = _activation_scales(plan), _activation_scales(found)
+    known = all(np.isclose(planned, scale, SCALE_TOLERANCE, 0).any() for scale in present)
+    return plan if known and bool(planned) == bool(present) else None
+
+
+def _layer_names(plan: Plan) -> set[str]:
+    return {name for name, node in plan.nodes.items() if node.op in WEIGHTED_OPS}
+
+
+def _activation_scales(plan: Plan) -> list[float]:
+    quantizers = (quantizer for quantizer in plan.active_quantizers().values() if quantizer.kind == "activation")
+    return [quantizer.scale for quantizer in quantizers if isinstance(quantizer.scale, float)]

@@ -17,7 +17,7 @@ from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute, optional_input
 from pipeline.core.graph.operators import DQ, MATRIX_OPS, Q
-from pipeline.core.runtime.memory import release_mapped_pages
+from pipeline.core.memory import release_mapped_pages
 from pipeline.core.runtime.runner import OnnxRunner
 
 GEMM, DOMAIN = "MatMulIntegerToFloat", "com.microsoft"

@@ -15,8 +15,7 @@ from pipeline.core.plan import Plan, Quantizer
 from pipeline.core.target import TYPE_RANGES
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.grid import CODE_TYPES, Grid
-from pipeline.qdq.offsets.routes import per_im2col_row
-from pipeline.qdq.offsets.subtract import subtract_offsets
+from pipeline.qdq.offsets import per_im2col_row, subtract_offsets
 
 
 def write_qdq(model: Model, plan: Plan, fitted: Fitted) -> Model:

@@ -10,7 +10,7 @@ from pipeline.core.graph.model import Model
 from pipeline.core.graph.operators import ADDITIVE_OPS, SCALING_OPS
 from pipeline.core.plan import Plan, Rescaling
 from pipeline.core.samples import Arrays
-from pipeline.qdq.channel_routes import apply_channel_factors, channel_regions
+from pipeline.qdq.channels import apply_channel_factors, channel_regions
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.input_factors import apply_input_factors, matrix_readers
 from pipeline.qdq.write.regions import Region, region_before

@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.calibrators.observe import Observation, calibration_parts
 from pipeline.core.errors import InputError
 from pipeline.core.graph.operators import is_qdq
-from pipeline.core.runtime.memory import release_memory
+from pipeline.core.memory import release_memory
 from pipeline.core.stats import Stats, StatsFile
 from pipeline.qdq.placement.quantizers import layers_of, regroup
 from pipeline.quantization.base import Pass

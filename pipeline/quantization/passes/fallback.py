@@ -20,7 +20,7 @@ from pipeline.quantization.passes.budget import MET, record_judgement, with_marg
 from pipeline.quantization.passes.offsets import ERROR_REMOVED, take_offsets
 from pipeline.quantization.passes.weights.weight_fitting import fit_weights
 from pipeline.quantization.state import QuantizationState
-from pipeline.speed.pruning import NODES_TRIED
+from pipeline.speed.estimator import NODES_TRIED
 from pipeline.verify.measure.judge import Judgement
 
 # All are set by judgement. The first five bound the time.

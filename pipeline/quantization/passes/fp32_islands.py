@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipeline.qdq.placement.islands import protect_fp32_layers
+from pipeline.qdq.placement.place import protect_fp32_layers
 from pipeline.quantization.base import Pass
 from pipeline.quantization.state import QuantizationState
 

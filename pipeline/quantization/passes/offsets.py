@@ -11,12 +11,12 @@ from pipeline.core.plan import Quantizer
 from pipeline.core.stats import TensorStats, pooled
 from pipeline.core.target import Scheme
 from pipeline.qdq.grid import Grid
-from pipeline.qdq.offsets.routes import OffsetRoutes
+from pipeline.qdq.offsets import OffsetRoutes
 from pipeline.qdq.placement.quantizers import set_threshold
 from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.scales import MEASURED, undecided_quantizers
 from pipeline.quantization.state import QuantizationState
-from pipeline.speed.pruning import NODES_TRIED
+from pipeline.speed.estimator import NODES_TRIED
 
 # These are set by judgement.
 LEAST_GAIN = 0.8  # of the error without offsets

@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.core.graph.layer import Layer
 from pipeline.core.plan import Rescaling
 from pipeline.qdq.fitted import Fitted
-from pipeline.qdq.offsets.routes import is_tensorrt_int8
+from pipeline.qdq.offsets import is_tensorrt_int8
 from pipeline.qdq.write.input_factors import matrix_readers
 from pipeline.quantization.passes.equalization import STRENGTHS, Sink
 from pipeline.quantization.passes.rescaling import LEAST_GAIN, RescalingPass

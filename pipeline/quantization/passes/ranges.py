@@ -7,9 +7,9 @@ import numpy as np
 
 from pipeline.core.plan import Rescaling
 from pipeline.core.stats import TensorStats
-from pipeline.qdq.channel_routes import ChannelRegion, channel_regions
+from pipeline.qdq.channels import ChannelRegion, channel_regions
 from pipeline.qdq.fitted import Fitted
-from pipeline.qdq.offsets.routes import is_tensorrt_int8
+from pipeline.qdq.offsets import is_tensorrt_int8
 from pipeline.quantization.passes.rescaling import RescalingPass, floored
 from pipeline.quantization.state import QuantizationState
 
@@ -22,7 +22,7 @@ MOST_DRIFT = 1.6
 
 @dataclass(frozen=True)
 class ChannelRanges(RescalingPass):
-    """Divides each channel by a power of its amax. `qdq/channel_routes.py` has the graph side."""
+    """Divides each channel by a power of its amax. `qdq/channels.py` has the graph side."""
 
     needs = ("statistics", "quantizers", "equalized")
     switch = "ranges"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
 
-from pipeline.core.runtime.memory import release_memory
+from pipeline.core.memory import release_memory
 from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.sqnr import ErrorSums

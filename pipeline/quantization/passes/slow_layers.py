@@ -8,7 +8,7 @@ from pipeline.core.speed_records import MIN_USEFUL_SPEEDUP
 from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.budget import record_judgement
 from pipeline.quantization.state import QuantizationState
-from pipeline.speed.pruning import slow_groups
+from pipeline.speed.estimator import slow_groups
 
 SLOWER: Reason = ("slower", "estimated to be slower when quantized, with the reformats around it")
 NO_GAIN: Reason = ("slower", "within the budget, quantizing is estimated not to pay on this GPU and runtime")

@@ -22,7 +22,7 @@ from pipeline.qdq.write.render import render
 from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.budget import record_judgement
 from pipeline.quantization.state import QuantizationState
-from pipeline.speed.pruning import runs_of
+from pipeline.speed.estimator import runs_of
 
 RIVALS = 3  # chosen: each costs one engine build
 MEASURED_SLOWER: Reason = ("slower", "measured to be slower when quantized")

@@ -12,18 +12,18 @@ from operator import methodcaller
 import numpy as np
 from onnx import NodeProto
 
-from pipeline.core.graph.cost import specs_for
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute
 from pipeline.core.graph.operators import DQ, WEIGHTED_OPS
 from pipeline.core.graph.qdq_reader import QdqReader
 from pipeline.core.graph.traversal import input_dependent
-from pipeline.core.runtime.memory import release_memory
+from pipeline.core.memory import release_memory
 from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.samples import Arrays, Source
 from pipeline.core.sqnr import ErrorSums, to_decibels
-from pipeline.qdq.offsets.inserted import InsertedOffsets
+from pipeline.qdq.offsets import InsertedOffsets
 from pipeline.verify.findings import Clipping, Probe
 
 PRE_QUANTIZE_OPS = ("Clip", "Cast")  # what a writer may put before a QuantizeLinear as part of the quantizer

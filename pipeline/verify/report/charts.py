@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from pipeline.core.speed_records import TradeOff
+from pipeline.core.speed_records import TriedPlans
 from pipeline.core.stats import TensorStats
 from pipeline.verify.measure.evaluation import Loss
 
@@ -65,7 +65,7 @@ def sensitivity_chart(series: dict[str, Sequence[float | None]], in_float: Seque
     return _data_uri(axes)
 
 
-def trade_off_chart(tried: TradeOff, wanted: float | None) -> str:
+def trade_off_chart(tried: TriedPlans, wanted: float | None) -> str:
     """Draws accuracy against estimated time for the plans that were tried. They count from 1, as in the table."""
     axes = _axes(9.6, 3.0, bottom=0.16, left=0.085, top=0.9)
     judged = [(number, each) for number, each in enumerate(tried.plans, 1) if each.retention is not None]

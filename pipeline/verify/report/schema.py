@@ -13,7 +13,7 @@ from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.plan import Search
 from pipeline.core.recipe import Evidence
 from pipeline.core.runtime.timing import StageTimes
-from pipeline.core.speed_records import Goal, TimeEstimate, TradeOff, against_fp16, is_slower, take_goal
+from pipeline.core.speed_records import Goal, TimeEstimate, TriedPlans, against_fp16, is_slower, take_goal
 from pipeline.core.wording import counted, listed, printable
 from pipeline.execution.shapes import describe
 from pipeline.tasks.restore import IMPROVEMENT
@@ -79,7 +79,7 @@ class Quantization(Record):
     search: Search | None = None
     fell_back: bool = False  # it was to be quantized, and is all in float
     goal: Goal = Field(default_factory=Goal)
-    trade_off: TradeOff | None = None
+    trade_off: TriedPlans | None = None
 
 
 class Findings(Record):

@@ -7,9 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from pipeline.core.graph.cost import Specs
 from pipeline.core.graph.layer import Layer
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.progress import track
 from pipeline.core.runtime.runner import Runner

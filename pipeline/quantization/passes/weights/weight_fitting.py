@@ -7,15 +7,15 @@ import numpy as np
 
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import hash_arrays
+from pipeline.core.memory import release_mapped_pages, release_memory
 from pipeline.core.plan import Sensitivity
 from pipeline.core.runtime.memo import Measurement
-from pipeline.core.runtime.memory import release_mapped_pages, release_memory
 from pipeline.core.runtime.parallel import in_order, single_threaded_blas
 from pipeline.core.runtime.progress import track
 from pipeline.core.samples import Arrays
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.grid import Grid
-from pipeline.qdq.offsets.routes import OffsetRoutes
+from pipeline.qdq.offsets import OffsetRoutes
 from pipeline.qdq.placement.quantizers import layers_of
 from pipeline.quantization.base import Pass
 from pipeline.quantization.float_pass import FloatPass

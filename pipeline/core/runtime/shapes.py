@@ -1,20 +1,13 @@
-"""Concrete tensor shapes, and the multiply-adds that follow from them."""
-
-import math
-from collections.abc import Mapping
+"""Every tensor's shape for one feed: inferred, or measured in one run where inference leaves it open."""
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import helper
 
-from pipeline.core.graph.einsum import read_equation
-from pipeline.core.graph.model import Model, TensorSpec
-from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
-from pipeline.core.graph.operators import MULTIPLYING_OPS, RECURRENT_OPS
+from pipeline.core.graph.model import Model, Specs, TensorSpec
+from pipeline.core.graph.operators import MULTIPLYING_OPS
 from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Arrays
-
-Specs = Mapping[str, TensorSpec]
 
 
 def specs_for(model: Model, feed: Arrays | None) -> dict[str, TensorSpec]:
@@ -57,33 +50,3 @@ def _measured_specs(runnable: Model, feed: Arrays, inferred: Specs) -> dict[str,
     for name, shape in zip(tensors, shapes, strict=True):
         specs[name] = TensorSpec(name, specs[name].dtype, tuple(np.asarray(shape).tolist()))
     return specs
-
-
-def multiply_adds(node: NodeProto, specs: Specs) -> int:
-    """Returns the multiply-adds of a node that has matrix products, else 0. Unknown dimensions count as 1."""
-    if node.op_type not in MULTIPLYING_OPS or len(node.input) < 2:
-        return 0
-
-    def dims(name: str) -> list[int]:
-        return [dim if isinstance(dim, int) else 1 for dim in specs[name].shape or (1, 1)]
-
-    data, weight = dims(node.input[0]), dims(node.input[1])
-    if node.op_type == "Einsum":
-        shapes = [dims(name) for name in node.input]
-        sizes: dict[str, int] = {}
-        for labels, shape in zip(read_equation(node, list(map(len, shapes))).operands, shapes, strict=True):
-            sizes.update((label, max(size, sizes.get(label, 1))) for label, size in zip(labels, shape, strict=False))
-        return math.prod(sizes.values())
-    if node.op_type == "Attention":
-        if node.domain not in STANDARD_DOMAINS:  # ONNX Runtime's own projects its input, then attends to it
-            return math.prod(data) * (weight[-1] + 2 * data[-2])
-        past = dims(node.input[4])[-2] if optional_input(node, 4) else 0
-        return (math.prod(data) + math.prod(dims(node.output[0]))) * (weight[-2] + past)
-    if node.op_type in RECURRENT_OPS:
-        return math.prod(data[:2]) * (math.prod(weight) + math.prod(dims(node.input[2])))
-    if node.op_type == "ConvTranspose":
-        return math.prod(data) * math.prod(weight[1:])
-    if node.op_type == "Conv":
-        return math.prod(dims(node.output[0])) * math.prod(weight[1:])
-    depth = weight[-1] if attribute(node, "transB", 0) or len(weight) == 1 else weight[-2]
-    return math.prod(dims(node.output[0])) * depth

@@ -1,1 +1,0 @@
-"""Activation offsets in a graph: where they can go, writing them and recognizing them."""
