@@ -36,12 +36,17 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _with_options_documented(function: Function) -> Function:
-    function.__doc__ = f"{function.__doc__}\n\nOptions:\n{described_options()}"
-    return function
+def _with_options_of(command: str) -> Callable[[Function], Function]:
+    """Adds the command's options to a function's docstring."""
+
+    def decorate(function: Function) -> Function:
+        function.__doc__ = f"{function.__doc__}\n\nOptions:\n{described_options(command)}"
+        return function
+
+    return decorate
 
 
-@_with_options_documented
+@_with_options_of("run")
 def run(model: str | Path | ModelProto, *, out: str | Path | None = None, **options: Unpack[Keywords]) -> Report | Any:
     """Calibrates, quantizes, builds and verifies. For several GPUs, the result has a report for each in `releases`."""
     from pipeline.stages.given import as_file, recipe_with_data
@@ -51,7 +56,7 @@ def run(model: str | Path | ModelProto, *, out: str | Path | None = None, **opti
         return run_command(path, *recipe_with_data(out, options, "run"))
 
 
-@_with_options_documented
+@_with_options_of("quantize")
 def quantize(
     model: str | Path | ModelProto, *, out: str | Path | None = None, **options: Unpack[Keywords]
 ) -> Quantized | Any:
@@ -63,7 +68,7 @@ def quantize(
         return quantize_command(path, *recipe_with_data(out, options, "quantize"))
 
 
-@_with_options_documented
+@_with_options_of("build")
 def build_engine(
     model: str | Path | ModelProto, *, out: str | Path | None = None, **options: Unpack[Keywords]
 ) -> BuildOutcome:
@@ -75,7 +80,7 @@ def build_engine(
         return build_command(path, *recipe_with_data(out, options, "build"))
 
 
-@_with_options_documented
+@_with_options_of("verify")
 def verify_model(
     float_model: str | Path | ModelProto,
     candidate: str | Path | ModelProto,
@@ -94,6 +99,7 @@ def verify_model(
         return verify_command(first, second, *recipe_with_data(out, options, "verify"))
 
 
+@_with_options_of("accept")
 def accept(
     release: str | Path, *, engine: str | Path | None = None, served: bool = True, **options: Unpack[Keywords]
 ) -> AcceptOutcome:
@@ -108,6 +114,7 @@ def accept(
     return accept_command(given_path(release, "DIR"), given, recipe_for("accept", options), served)
 
 
+@_with_options_of("bench")
 def bench(
     release: str | Path, inputs: Any = None, *, check: bool = True, served: bool = True, **options: Unpack[Keywords]
 ) -> BenchOutcome:
@@ -118,6 +125,7 @@ def bench(
     return bench_command(given_path(release, "DIR"), inputs, recipe_for("bench", options), check, served)
 
 
+@_with_options_of("export")
 def export(
     release: str | Path,
     format: str,
@@ -134,6 +142,7 @@ def export(
     return export_command(given_path(release, "DIR"), format, _out_file(out), recipe, given_keywords(options), name)
 
 
+@_with_options_of("check")
 def check(release: str | Path, **options: Unpack[Keywords]) -> ReleaseCheck:
     """Checks a folder against its manifest, and its evidence against `require`. It writes nothing."""
     from pipeline.release.manifest import check_release
@@ -149,6 +158,7 @@ def diff(first: str | Path, second: str | Path) -> Difference:
     return diff_command(given_path(first, "DIR"), given_path(second, "DIR"))
 
 
+@_with_options_of("lint")
 def lint(
     model: str | Path | ModelProto, *, fix: bool = False, out: str | Path | None = None, **options: Unpack[Keywords]
 ) -> LintOutcome:
@@ -187,6 +197,7 @@ def load(release: str | Path, *, check: bool = True, served: bool = True, **opti
     return load_command(given_path(release, "DIR"), make_recipe(**options), check, served)
 
 
+@_with_options_of("predict")
 def predict(
     release: str | Path,
     inputs: str | Path | int | Sequence[str | Path | int],

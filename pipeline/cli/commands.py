@@ -1,29 +1,37 @@
 """The commands. Each imports its stage only when it runs, so that `--help` answers at once."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 import typer
 
 from pipeline import api
-from pipeline.cli.flags import with_options
+from pipeline.cli.flags import Command, CommandsUnderHeadings, OptionsUnderHeadings, add_flags
 from pipeline.core.files import given_path
-from pipeline.core.recipe import COMMAND_OPTIONS, Recipe
-from pipeline.core.wording import printable_lines
+from pipeline.core.recipe import Recipe
+from pipeline.core.wording import PROGRAM, printable_lines
 
 app = typer.Typer(
-    name="trt-pipeline",
+    name=PROGRAM,
+    cls=CommandsUnderHeadings,
     help="From a float ONNX model to a verified INT8 TensorRT engine.",
-    epilog="Exit status: 0 passed, 1 a gate or lint failed, 2 bad input, 3 the environment or the builder failed.",
+    epilog=(
+        "`trt-pipeline COMMAND --help` lists a command's options.\n\n"
+        "Exit status: 0 passed, 1 a gate or lint failed, 2 bad input, 3 the environment or the builder failed."
+    ),
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+START, STEPS, SERVE, INSPECT = "Start here", "One stage at a time", "Serve a release", "Inspect"
 # Paths arrive as text, since Path("") cannot be told from the working folder.
 MODEL = typer.Argument(metavar="MODEL", help="An ONNX file.")
-FOLDER = typer.Argument(metavar="DIR", help="An output folder.")
+FOLDER = typer.Argument(metavar="DIR", help="The --out folder of an earlier command.")
+CHECK = typer.Option(True, help="Refuse a release that failed or was altered.")
+SERVED = typer.Option(True, help="Run the served graph, where the release has one.")
 
 
 class Outcome(Protocol):
@@ -33,6 +41,17 @@ class Outcome(Protocol):
     def passed(self) -> bool: ...
 
     def summary(self) -> str: ...
+
+
+def _command(heading: str, example: str, first: str = "", **own_help: str) -> Callable[[Command], Command]:
+    """Makes a function a command, listed under `heading`. `first` names the options that its help opens with."""
+
+    def register(function: Command) -> Command:
+        add_flags(function, first.split(), own_help)
+        text = f"{function.__doc__}\n\n\b\nExample: {PROGRAM} {function.__name__} {example}"  # \b stops wrapping
+        return app.command(cls=OptionsUnderHeadings, help=text, rich_help_panel=heading)(function)
+
+    return register
 
 
 def _finish(outcome: Outcome) -> None:
@@ -65,17 +84,37 @@ def _root(
     """Holds the options that come before a command."""
 
 
-@app.command()
-@with_options(*COMMAND_OPTIONS["run"])
+@_command(START, "--out out/demo", "out gpu precision effort", out="The output folder. [default: out/demo]")
+def demo(**options: Any) -> None:
+    """Try the whole job on a small detector. It needs no files and no GPU."""
+    from pipeline.stages.demo import demo_command
+
+    recipe = _recipe(options)
+    _finish(demo_command(recipe.out or Path("out/demo"), recipe))
+
+
+@_command(
+    START,
+    "model.onnx --calib data.yaml --val data.yaml --out out",
+    "calib val out max_samples preprocess gpu min_retention effort config",
+    val="Validation data, with labels or without. [default: a part of --calib, held back]",
+)
 def run(model: str = MODEL, **options: Any) -> None:
-    """Calibrate, quantize, build, verify, and give the verdict."""
+    """Quantize a model, build its engine, and say whether to ship it."""
     _finish(api.run(model, **_given(options)))
 
 
-@app.command()
-@with_options("out", "calib", "data", "machine")
+@_command(START, "--require built", require="Fail unless this machine can reach this evidence. [default: simulated]")
+def doctor(**options: Any) -> None:
+    """Say what is installed and what can be proven here."""
+    from pipeline.cli.doctor import doctor_command
+
+    _finish(doctor_command(_recipe(options)))
+
+
+@_command(STEPS, "model.onnx --calib images/ --out out", "calib out max_samples preprocess config")
 def calibrate(model: str = MODEL, **options: Any) -> None:
-    """Save statistics of every tensor."""
+    """Run the float model on data, and save the range of every tensor."""
     from pipeline.core.recipe_file import output_folder
     from pipeline.stages.calibrate import calibrate_command
 
@@ -83,33 +122,37 @@ def calibrate(model: str = MODEL, **options: Any) -> None:
     _finish(calibrate_command(given_path(model, "MODEL"), output_folder(recipe), recipe))
 
 
-@app.command()
-@with_options(*COMMAND_OPTIONS["quantize"])
+@_command(
+    STEPS, "model.onnx --calib images/ --out out", "calib out max_samples preprocess gpu min_retention effort config"
+)
 def quantize(model: str = MODEL, **options: Any) -> None:
-    """Write model.int8.onnx and plan.json."""
+    """Insert Q/DQ, and write model.int8.onnx and plan.json."""
     _finish(api.quantize(model, **_given(options)))
 
 
-@app.command()
-@with_options(*COMMAND_OPTIONS["build"])
+@_command(STEPS, "out/model.int8.onnx --out out", "out backend max_batch size config")
 def build(model: str = MODEL, **options: Any) -> None:
     """Build and audit an engine from any ONNX file."""
     _finish(api.build_engine(model, **_given(options)))
 
 
-@app.command()
-@with_options(*COMMAND_OPTIONS["verify"])
+@_command(
+    STEPS,
+    "model.onnx out/model.int8.onnx --val data.yaml --out out",
+    "val out preprocess min_retention require config",
+    val="Validation data, with labels or without. [required]",
+    calib="The calibration data, to check it against --val.",
+)
 def verify(
     float_model: str = typer.Argument(metavar="FLOAT", help="The float ONNX model."),
     candidate: str = typer.Argument(metavar="CANDIDATE", help="An ONNX file or an engine, from any tool."),
     **options: Any,
 ) -> None:
-    """Gate a candidate against the float model."""
+    """Compare a quantized model or an engine with the float model."""
     _finish(api.verify_model(float_model, candidate, **_given(options)))
 
 
-@app.command()
-@with_options("conf", "require", "runner", "plugin", "decoder")
+@_command(SERVE, "out photos/ --save seen", "conf")
 def predict(
     folder: str = FOLDER,
     inputs: list[str] = typer.Argument(
@@ -121,33 +164,33 @@ def predict(
         None, metavar="NAME,...|FILE", help="Keep only these classes, by name or index. A file renames them all."
     ),
     max_det: int | None = typer.Option(None, metavar="N", help="The most detections in an image. [default: 300]"),
-    check: bool = typer.Option(True, help="Refuse a release that failed or was altered."),
-    served: bool = typer.Option(True, help="Run the served graph, where the release has one."),
+    check: bool = CHECK,
+    served: bool = SERVED,
     **options: Any,
 ) -> None:
-    """Run a release on images, videos or recordings, as its gate did."""
+    """Run a release on images, videos or recordings."""
     given = _given(options | {"iou": iou, "classes": classes, "max_det": max_det})
     _finish(api.predict(folder, inputs, save=save, check=check, served=served, **given))
 
 
-@app.command()
-@with_options(*COMMAND_OPTIONS["bench"])
+@_command(SERVE, "out photos/")
 def bench(
     folder: str = FOLDER,
     inputs: list[str] | None = typer.Argument(
         None, metavar="[INPUT...]", help="Images, videos, recordings and folders, or texts. [default: generated ones]"
     ),
-    check: bool = typer.Option(True, help="Refuse a release that failed or was altered."),
-    served: bool = typer.Option(True, help="Run the served graph, where the release has one."),
+    check: bool = CHECK,
+    served: bool = SERVED,
     **options: Any,
 ) -> None:
     """Time a frame by stage, and the engine by batch, beside FP16."""
     _finish(api.bench(folder, inputs or None, check=check, served=served, **_given(options)))
 
 
-@app.command()
-@with_options(
-    *COMMAND_OPTIONS["accept"],
+@_command(
+    SERVE,
+    "out --val images/",
+    "val require min_speedup config",
     require="The least evidence that may pass. [default: executed]",
     val="Data to compare the engine with its simulation on. [default: generated inputs]",
     max_samples="Compare on at most this many samples. [default: 100]",
@@ -162,41 +205,13 @@ def accept(
     _finish(api.accept(folder, engine=engine, served=served, **_given(options)))
 
 
-@app.command()
-@with_options(*COMMAND_OPTIONS["lint"])
-def lint(
-    model: str = MODEL,
-    fix: bool = typer.Option(False, "--fix", help="Write a repaired copy."),
-    out: str | None = typer.Option(None, metavar="FILE", help="For --fix. [default: NAME.fixed.onnx]"),
-    **options: Any,
-) -> None:
-    """Check Q/DQ against TensorRT's rules, without TensorRT."""
-    _finish(api.lint(model, fix=fix, out=out, **_given(options)))
-
-
-@app.command()
-def explain(
-    folder: str = FOLDER, node: str | None = typer.Argument(None, metavar="[NODE]", help="A name or pattern.")
-) -> None:
-    """Print the plan, or one node's quantizers."""
-    _finish(api.explain(folder, node))
-
-
-@app.command()
-def diff(first: str = FOLDER, second: str = typer.Argument(metavar="DIR", help="Another.")) -> None:
-    """Compare two runs: precisions, scales, metrics."""
-    _finish(api.diff(first, second))
-
-
-@app.command()
-@with_options(*COMMAND_OPTIONS["check"])
-def check(folder: str = FOLDER, **options: Any) -> None:
-    """Check a release folder against its manifest."""
-    _finish(api.check(folder, **_given(options)))
-
-
-@app.command()
-@with_options(*COMMAND_OPTIONS["export"])
+@_command(
+    SERVE,
+    "out --format triton",
+    "config",
+    calib="Data to take thresholds from. [default: the release's statistics]",
+    val="Data to gate the server's model on. [default: the release's]",
+)
 def export(
     folder: str = FOLDER,
     kind: str = typer.Option(
@@ -206,7 +221,7 @@ def export(
         help="trt-cache, thresholds, thresholds-onnx, ultralytics, triton, triton-served, triton-python or deepstream.",
     ),
     out: str | None = typer.Option(
-        None, metavar="PATH", help="[default: a file in DIR, or DIR-triton or DIR-deepstream]"
+        None, metavar="PATH", help="Where to write it. [default: a file in DIR, or DIR-triton or DIR-deepstream]"
     ),
     name: str | None = typer.Option(
         None, "--name", metavar="NAME", help="The model's name in Triton. [default: its file's]"
@@ -217,20 +232,32 @@ def export(
     _finish(api.export(folder, kind, out=out, name=name, **_given(options)))
 
 
-@app.command()
-@with_options("plugin")
-def doctor(**options: Any) -> None:
-    """Say what is installed and what can be proven here."""
-    from pipeline.cli.doctor import doctor_command
+@_command(INSPECT, "out")
+def explain(
+    folder: str = FOLDER, node: str | None = typer.Argument(None, metavar="[NODE]", help="A name or pattern.")
+) -> None:
+    """Show each layer's precision and its reason, or one node's scales."""
+    _finish(api.explain(folder, node))
 
-    _finish(doctor_command(_recipe(options)))
+
+@_command(INSPECT, "old new")
+def diff(first: str = FOLDER, second: str = typer.Argument(metavar="DIR", help="Another such folder.")) -> None:
+    """Compare two runs: precisions, scales, metrics."""
+    _finish(api.diff(first, second))
 
 
-@app.command()
-@with_options("out", "calibrate", "quantize", "speed", "budget", "build", "gate")
-def demo(**options: Any) -> None:
-    """Run the whole job offline on a small detector."""
-    from pipeline.stages.demo import demo_command
+@_command(INSPECT, "out --require built")
+def check(folder: str = FOLDER, **options: Any) -> None:
+    """Check a release folder against its manifest."""
+    _finish(api.check(folder, **_given(options)))
 
-    recipe = _recipe(options)
-    _finish(demo_command(recipe.out or Path("out/demo"), recipe))
+
+@_command(INSPECT, "model.int8.onnx --fix")
+def lint(
+    model: str = MODEL,
+    fix: bool = typer.Option(False, "--fix", help="Write a repaired copy."),
+    out: str | None = typer.Option(None, metavar="FILE", help="Where --fix writes. [default: NAME.fixed.onnx]"),
+    **options: Any,
+) -> None:
+    """Check Q/DQ against TensorRT's rules, without TensorRT."""
+    _finish(api.lint(model, fix=fix, out=out, **_given(options)))

@@ -1,13 +1,20 @@
-"""The recipe's options as typed keywords, for editors and type checkers. A test holds them to the recipe."""
+"""The recipe's options as typed keywords, for editors and type checkers.
+
+They cannot be made from the recipe: a type checker reads only what is written, and a caller may give more types than
+the recipe holds, such as text for a Path. A test keeps the two in step.
+"""
 
 import builtins  # the option `float` hides that type
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 from pipeline.core.recipe import (
     PUBLIC_NAMES,
+    BackendChoice,
+    ChannelOrder,
+    Device,
+    Effort,
     Evidence,
     FloatType,
     Granularity,
@@ -15,11 +22,13 @@ from pipeline.core.recipe import (
     Method,
     PrecisionChoice,
     Preprocess,
-    Recipe,
     Resize,
+    RunnerName,
     Server,
     TaskName,
     WaveformScale,
+    WeightMethod,
+    options_of,
 )
 
 # A path, an array, a dict of arrays, image paths, or any iterable of batches.
@@ -38,7 +47,7 @@ class Keywords(TypedDict, total=False):
     resize: Resize
     mean: str | builtins.float | Sequence[builtins.float]
     std: str | builtins.float | Sequence[builtins.float]
-    channel_order: Literal["rgb", "bgr"]
+    channel_order: ChannelOrder
     serve: Server
     classes: str | Path | Sequence[int | str]  # a list is for `predict`
     images: str | Path
@@ -55,11 +64,11 @@ class Keywords(TypedDict, total=False):
     percentile: builtins.float
     calibrator: Any
     target: str | Path
-    effort: Literal["fast", "standard"]
+    effort: Effort
     precision: PrecisionChoice
     float: FloatType
     fp32: str | Sequence[str]
-    weight_method: Literal["max", "mse"]
+    weight_method: WeightMethod
     granularity: Granularity
     quantize_attention: bool
     decompose_rnn: bool
@@ -78,7 +87,7 @@ class Keywords(TypedDict, total=False):
     min_retention: builtins.float
     search_retention: builtins.float
     min_int8: builtins.float
-    backend: Literal["auto", "tensorrt", "tensorrt-rtx", "simulate"]
+    backend: BackendChoice
     min_shapes: str | Sequence[str]
     opt_shapes: str | Sequence[str]
     max_shapes: str | Sequence[str]
@@ -102,12 +111,15 @@ class Keywords(TypedDict, total=False):
     max_regression: builtins.float
     gate_on_bound: bool
     min_speedup: builtins.float
-    runner: Literal["polygraphy", "pycuda"]
-    device: Literal["cpu", "cuda"]
+    runner: RunnerName
+    device: Device
     scheduler: str
 
 
-def described_options() -> str:
-    """Returns a line for each option, as --help describes it."""
-    fields = (each for each in dataclasses.fields(Recipe) if each.metadata["help"])
-    return "".join(f"    {PUBLIC_NAMES.get(each.name, each.name)}: {each.metadata['help']}\n" for each in fields)
+def described_options(command: str) -> str:
+    """Returns a line for each of a command's options, as --help describes it."""
+    lines = ""
+    for option in options_of(command):
+        if option.metadata["help"]:
+            lines += f"    {PUBLIC_NAMES.get(option.name, option.name)}: {option.metadata['help']}\n"
+    return lines

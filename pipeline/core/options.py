@@ -7,10 +7,13 @@ views that it was given, so no option can be left out of a key.
 import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from pipeline.core.files import hash_file, hash_values
 from pipeline.core.recipe import (
+    BackendChoice,
+    ChannelOrder,
+    Device,
     Evidence,
     Granularity,
     HeadLayout,
@@ -19,6 +22,7 @@ from pipeline.core.recipe import (
     PrecisionChoice,
     Preprocess,
     Resize,
+    RunnerName,
     Server,
     TaskName,
     WaveformScale,
@@ -48,7 +52,7 @@ class Options:
 class Compute(Options):
     """Where ONNX Runtime runs."""
 
-    device: Literal["cpu", "cuda"]
+    device: Device
     scheduler: str | None
 
 
@@ -61,7 +65,7 @@ class PreprocessOptions(Options):
     resize: Resize | None
     mean: str | None
     std: str | None
-    channel_order: Literal["rgb", "bgr"] | None
+    channel_order: ChannelOrder | None
     task: TaskName | None
     charset: Path | None
     serve: Server | None
@@ -150,7 +154,7 @@ class SearchBudget(Budget):
 class BackendOptions(Options):
     """Which builder is used."""
 
-    backend: Literal["auto", "tensorrt", "tensorrt-rtx", "simulate"]
+    backend: BackendChoice
     require: Evidence
     compute_capability: tuple[str, ...]
     precision: PrecisionChoice | None
@@ -191,7 +195,7 @@ class BuilderOptions(Options):
 class EngineOptions(Options):
     """How an engine is executed and judged. `builder` builds the FP16 engine that it is timed against."""
 
-    runner: Literal["polygraphy", "pycuda"]
+    runner: RunnerName
     builder: BuilderOptions
     min_sqnr: float
     min_speedup: float | None

@@ -4,9 +4,9 @@ Imports stay light here, because `--help` reads it.
 """
 
 import re
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import Field, dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 Evidence = Literal["simulated", "built", "executed"]
 Method = Literal["max", "percentile", "entropy", "mse"]
@@ -37,10 +37,17 @@ TrtVersion = Literal["8.6", "10", "11", "rtx"]
 PrecisionChoice = Literal["auto", "int8", "fp8", "fp16"]
 FloatType = Literal["fp32", "fp16"]
 TaskName = Literal["detect", "segment", "pose", "obb", "semantic", "restore", "classify", "embed", "ctc", "raw"]
+ChannelOrder = Literal["rgb", "bgr"]
+Effort = Literal["fast", "standard"]
+WeightMethod = Literal["max", "mse"]
+BackendChoice = Literal["auto", "tensorrt", "tensorrt-rtx", "simulate"]
+RunnerName = Literal["polygraphy", "pycuda"]
+Device = Literal["cpu", "cuda"]
 View = TypeVar("View")
 OptionGroup = Literal[
     "out", "calib", "val", "data", "calibrate", "quantize", "speed", "budget", "build", "gate", "machine"
 ]
+NO_OPTION = {"section": None, "help": ""}
 
 
 def _option(section: OptionGroup, text: str, default: Any = None, metavar: str | None = None, **limits: float) -> Any:
@@ -60,9 +67,17 @@ class Override:
     percentile: float | None = field(default=None, metadata={"gt": 0, "le": 100})
     threshold: float | None = field(default=None, metadata={"gt": 0, "lt": 3e38})  # within float32's range
     calibrator: Any = None
-    weight_method: Literal["max", "mse"] | None = None
+    weight_method: WeightMethod | None = None
     weight_threshold: float | None = field(default=None, metadata={"gt": 0, "lt": 3e38})
     granularity: Granularity | None = None
+
+
+@dataclass(frozen=True)
+class RecipeFile:
+    """The file of --config, and the options that stand in it, under their public names."""
+
+    path: Path
+    values: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -71,19 +86,23 @@ class Recipe:
 
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
 
-    out: Path | None = _option("out", "The output folder.", metavar="DIR")
-    calib: Path | None = _option("calib", "Calibration data.", metavar="DATA")
+    out: Path | None = _option("out", "The output folder. [required]", metavar="DIR")
+    calib: Path | None = _option(
+        "calib",
+        "Calibration data: a folder of images, a data.yaml, a COCO JSON, text, recordings or arrays.",
+        metavar="DATA",
+    )
     max_samples: int | None = _option("calib", "Calibrate on at most this many samples.", ge=1)
-    val: Path | None = _option("val", "Validation data. Without it, `run` holds back part of --calib.", metavar="DATA")
+    val: Path | None = _option("val", "Validation data, with labels or without.", metavar="DATA")
 
     preprocess: Preprocess | None = _option("data", "How images become input. YOLO exports are recognized without it.")
     size: str | None = _option(
-        "data", "Input size where the model leaves it open: 640, or 480x640 (HxW).", metavar="HxW"
+        "data", "The input size, where the model leaves it open: 640, or 480x640.", metavar="HxW"
     )
     resize: Resize | None = _option("data", "How an image is fitted to the input.")
     mean: str | None = _option("data", "Subtracted from pixels in 0..1 (0..255 with `raw`).", metavar="R,G,B")
     std: str | None = _option("data", "Divides the pixels after --mean.", metavar="R,G,B")
-    channel_order: Literal["rgb", "bgr"] | None = _option("data", "The order that the model expects. [default: rgb]")
+    channel_order: ChannelOrder | None = _option("data", "The order that the model expects. [default: rgb]")
     serve: Server | None = _option("data", "Prepare images as this server does, and gate what it will compute.")
     classes: Path | None = _option("data", "Class names, one a line, in the model's order.", metavar="FILE")
     images: Path | None = _option("data", "The folder of the files that DATA lists, if it is not found.", metavar="DIR")
@@ -101,22 +120,37 @@ class Recipe:
     )
     skip_corrupt: bool = _option("data", "Skip and count unreadable images and recordings.", False)
 
-    method: Method | None = _option("calibrate", "Activation thresholds. [default: by the error that they cause]")
+    method: Method | None = _option(
+        "calibrate", "How activation thresholds are chosen. [default: by the error that they cause]"
+    )
     # The default is that of ONNX Runtime's percentile calibrator and of Paddle's histogram quantizer.
-    percentile: float = _option("calibrate", "Selects --method percentile.", 99.999, gt=0, le=100)
+    percentile: float = _option(
+        "calibrate", "The percentile to clip at. It selects --method percentile.", 99.999, gt=0, le=100
+    )
     calibrator: Any = _option("calibrate", "Your own threshold rule.", metavar="FILE.py:CLASS")
 
-    target: str = _option("quantize", "A runtime's policy: a built-in name or a TOML file.", "tensorrt", "NAME")
-    effort: Literal["fast", "standard"] = _option("quantize", "`fast` is thresholds only.", "standard")
+    target: str = _option(
+        "quantize",
+        "The runtime to quantize for, such as tensorrt-dla or onnxruntime, or a TOML file.",
+        "tensorrt",
+        "NAME",
+    )
+    effort: Effort = _option(
+        "quantize",
+        "`fast` only calibrates. `standard` also fits weights and keeps sensitive layers in float.",
+        "standard",
+    )
     precision: PrecisionChoice | None = _option(
-        "quantize", "`auto` ships the fastest that passes. [default: auto, or int8 where the GPU is assumed]"
+        "quantize", "`auto` ships the fastest that passes. [default: auto, or int8 if no GPU is named or found]"
     )
     float_type: FloatType | None = _option(
         "quantize", "The type of the non-quantized layers. [default: fp16 for TensorRT on a GPU]"
     )
     fp32: tuple[str, ...] = _option("quantize", "Keep nodes of this name or operator type in FP32.", (), "PATTERN")
-    weight_method: Literal["max", "mse"] = _option("quantize", "Weight thresholds.", "max")
-    granularity: Granularity | None = _option("quantize", "Weight scales. [default: the target's]")
+    weight_method: WeightMethod = _option("quantize", "How weight thresholds are chosen.", "max")
+    granularity: Granularity | None = _option(
+        "quantize", "One weight scale for each channel, or for the tensor. [default: the target's]"
+    )
     quantize_attention: bool = _option("quantize", "Also quantize MatMuls of two activations.", False)
     decompose_rnn: bool = _option("quantize", "Rewrite LSTM, GRU and RNN as Gemms, to quantize them.", False)
     without: tuple[str, ...] = _option("quantize", "Skip a pass of standard effort, such as offsets.", (), "PASS")
@@ -126,7 +160,8 @@ class Recipe:
 
     gpu: tuple[str, ...] = _option(
         "speed",
-        "A name such as rtx3090, or a TOML file. Repeat for a release each. [default: this machine's]",
+        "The GPU that will serve, such as l4 or orin-nx, or a TOML file. Repeat it to get a release for each. "
+        "[default: this machine's, or rtx3090]",
         (),
         "NAME",
     )
@@ -139,23 +174,27 @@ class Recipe:
     layout: HeadLayout | None = _option("budget", "How a detector's outputs are laid out. [default: from the model]")
     decoder: Any = _option("budget", "Turns any other outputs into detections.", metavar="FILE.py:FUNCTION")
     ignore_index: int | None = _option("budget", "The mask value that is not scored. [default: 255]")
-    min_retention: float = _option("budget", "The share of the float metric to keep.", 0.99, ge=0, le=1)
+    min_retention: float = _option("budget", "The share of the float metric to keep.", 0.99, "SHARE", ge=0, le=1)
     search_retention: float | None = _option(
-        "budget", "The search's own budget. [default: --min-retention]", None, "SHARE", ge=0, le=1
+        "budget", "The share to keep on the calibration data. [default: --min-retention]", None, "SHARE", ge=0, le=1
     )
-    min_int8: float = _option("budget", "The least share of multiply-adds to quantize.", 0.0, ge=0, le=1)
+    min_int8: float = _option("budget", "The least share of multiply-adds to quantize.", 0.0, "SHARE", ge=0, le=1)
 
-    backend: Literal["auto", "tensorrt", "tensorrt-rtx", "simulate"] = _option("build", "The builder.", "auto")
-    min_shapes: tuple[str, ...] = _option("build", "Repeat for each profile.", (), "NAME:1x3x640x640,...")
-    opt_shapes: tuple[str, ...] = _option("build", "Repeat for each profile.", (), "NAME:1x3x640x640,...")
-    max_shapes: tuple[str, ...] = _option("build", "Repeat for each profile.", (), "NAME:8x3x640x640,...")
+    backend: BackendChoice = _option("build", "The builder.", "auto")
+    min_shapes: tuple[str, ...] = _option(
+        "build", "The smallest input shapes, such as images:1x3x640x640. Repeat it for each profile.", (), "SHAPES"
+    )
+    opt_shapes: tuple[str, ...] = _option("build", "The shapes to optimize for.", (), "SHAPES")
+    max_shapes: tuple[str, ...] = _option("build", "The largest shapes.", (), "SHAPES")
     max_batch: int = _option("build", "The largest batch, where it is dynamic and no shapes are given.", 8, ge=1)
     workspace: int | None = _option("build", "The builder's workspace limit.", metavar="MIB", ge=0)
     timing_cache: Path | None = _option("build", "Read and update this timing cache.", metavar="FILE")
     plugin: tuple[Path, ...] = _option("build", "Load a plugin library.", (), "FILE")
-    compute_capability: tuple[str, ...] = _option("build", "A GPU for RTX to build for, or current.", (), "8.9")
+    compute_capability: tuple[str, ...] = _option(
+        "build", "The GPUs that TensorRT-RTX builds for, such as 8.9, or `current`.", (), "X.Y"
+    )
     tf32: bool = _option("build", "Let FP32 layers round to TF32.", False)
-    dla_core: int = _option("build", "For the tensorrt-dla target.", 0, ge=0)
+    dla_core: int = _option("build", "The DLA core, for --target tensorrt-dla.", 0, ge=0)
 
     # The default limits of the budget and the gate are chosen by judgement. `conf` is Ultralytics' default.
     require: Evidence = _option("gate", "The least evidence that may pass.", "simulated")
@@ -164,25 +203,27 @@ class Recipe:
     max_class_drop: float | None = _option(
         "gate", "The most that one class may lose, in points. [default: what chance explains]", ge=0
     )
-    conf: float = _option("gate", "The deployed confidence threshold.", 0.25, gt=0, lt=1)
-    max_precision_drop: float = _option("gate", "At --conf, in points.", 5.0, ge=0)
-    max_recall_drop: float = _option("gate", "At --conf, in points.", 5.0, ge=0)
+    conf: float = _option("gate", "A detector's confidence threshold when it is served.", 0.25, gt=0, lt=1)
+    max_precision_drop: float = _option("gate", "The most precision to lose at --conf, in points.", 5.0, ge=0)
+    max_recall_drop: float = _option("gate", "The most recall to lose at --conf, in points.", 5.0, ge=0)
     max_score_drift: float = _option("gate", "The largest mean shift of confident scores.", 0.03, ge=0)
     min_sqnr: float = _option("gate", "The lowest signal-to-noise ratio of any output.", 10.0, "DB")
     baseline: Path | None = _option("gate", "An earlier release to compare this one with.", metavar="DIR")
     max_regression: float = _option("gate", "The most to lose against --baseline, in points.", 0.5, ge=0)
     gate_on_bound: bool = _option("gate", "Gate on the worse end of the 95% interval.", False)
     min_speedup: float | None = _option("gate", "The least speed relative to an FP16 engine.", gt=0)
-    runner: Literal["polygraphy", "pycuda"] = _option("gate", "What executes the engine.", "polygraphy")
+    runner: RunnerName = _option("gate", "What executes the engine.", "polygraphy")
 
-    device: Literal["cpu", "cuda"] = _option("machine", "Where ONNX Runtime runs.", "cpu")
+    device: Device = _option("machine", "Where ONNX Runtime runs.", "cpu")
     scheduler: str | None = _option("machine", "A Dask scheduler to spread the work over.", metavar="ADDRESS")
 
-    # Not an option: the names of the options that the user gave, even at their default values.
-    given_options: frozenset[str] = field(default=frozenset(), compare=False, metadata={"section": None, "help": ""})
-
-    # Not an option: data that the caller gave in memory, under the names that stand for it in `calib` and `val`.
-    held_data: Any = field(default_factory=dict, compare=False, metadata={"section": None, "help": ""})
+    # The names of the options that the user gave, even at their default values.
+    given_options: frozenset[str] = field(default=frozenset(), compare=False, metadata=NO_OPTION)
+    # Data that the caller gave in memory, under the names that stand for it in `calib` and `val`.
+    held_data: Any = field(default_factory=dict, compare=False, metadata=NO_OPTION)
+    # How the command was called, for the remedies that repeat it.
+    file: RecipeFile | None = field(default=None, compare=False, metadata=NO_OPTION)
+    model_in_memory: bool = field(default=False, compare=False, metadata=NO_OPTION)
 
     def view(self, kind: type[View]) -> View:
         """Returns the options that a view declares as its fields. A field may be another view."""
@@ -203,6 +244,7 @@ VERIFY_OPTIONS = (
 # The sections and single options that each command takes.
 QUANTIZING = ("out", "calib", "data", "calibrate", "quantize", "speed", "budget", "machine")
 COMMAND_OPTIONS = {
+    "calibrate": ("out", "calib", "data", "machine"),
     "run": (*QUANTIZING, "val", "build", "gate"),
     "quantize": (*QUANTIZING, "build", "min_sqnr", "conf", "runner"),
     "build": ("out", "build", "preprocess", "size", "target", "require", "batch"),
@@ -213,16 +255,39 @@ COMMAND_OPTIONS = {
         *("workspace", "timing_cache", "plugin", "dla_core", "runner", "decoder"),
     ),
     "bench": ("conf", "require", "runner", "plugin", "decoder"),
+    "predict": ("conf", "require", "runner", "plugin", "decoder"),
     "check": ("require",),
     "lint": ("target",),
+    "doctor": ("require", "compute_capability", "plugin"),
+    "demo": ("out", "calibrate", "quantize", "speed", "budget", "build", "gate"),
 }
 # `float` cannot name a field without hiding the type from the fields below it.
 PUBLIC_NAMES = {"float_type": "float"}
 
 
+def flag_of(name: str) -> str:
+    """Returns an option as the command line spells it, such as --min-retention."""
+    return "--" + PUBLIC_NAMES.get(name, name).replace("_", "-")
+
+
+def options_of(command: str) -> list[Field[Any]]:
+    """Returns the fields of the options that a command takes."""
+    wanted = COMMAND_OPTIONS[command]
+    return [each for each in fields(Recipe) if each.name in wanted or each.metadata["section"] in wanted]
+
+
+def choices_of(option: Field[Any]) -> tuple[str, ...]:
+    """Returns the words that an option may be, or nothing if it is no choice among words."""
+    for kind in (option.type, *get_args(option.type)):
+        if get_origin(kind) is Literal:
+            return get_args(kind)
+    return ()
+
+
 def trt_generation(version: str) -> str:
     """Returns "10" for 10.16.1 and the like, and any other text in lower case."""
     text = version.strip().lower()
-    if found := re.fullmatch(r"v?(8\.6|10|11)(\.(\d+|x))*(\.?post\d+)?", text):
+    found = re.fullmatch(r"v?(8\.6|10|11)(\.(\d+|x))*(\.?post\d+)?", text)
+    if found:
         return found[1]
     return "8.6" if text == "8" else text

@@ -1,8 +1,9 @@
 """Validating options from flags, keyword arguments and TOML recipes into a Recipe."""
 
 import dataclasses
+import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -11,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from pipeline.core.errors import InputError
 from pipeline.core.files import given_path
 from pipeline.core.formats import check_version, describe_invalid, read_toml
-from pipeline.core.recipe import PUBLIC_NAMES, Override, Recipe, trt_generation
+from pipeline.core.recipe import PUBLIC_NAMES, Override, Recipe, RecipeFile, choices_of, flag_of, trt_generation
 
 RECIPE_VERSION = 1
 FIELDS = {field.name: field for field in dataclasses.fields(Recipe) if field.metadata["section"]}
@@ -24,60 +25,88 @@ REFERENCES = ("metric", "decoder", "calibrator", "target", "gpu", "scheduler")
 
 def make_recipe(config: Path | str | None = None, **options: Any) -> Recipe:
     """Returns the validated recipe. Keyword options override the recipe file, and None means not given."""
-    values = {} if config is None else _read_recipe(given_path(config, "--config"))
     given = _normalized({key: value for key, value in options.items() if value is not None})
-    _refuse_empty_paths(given, "--{}")
+    _refuse_empty_paths(given)
+    file, values = None, {}
+    if config is not None:
+        path = given_path(config, "--config")
+        values = _read_recipe(path)
+        file = RecipeFile(path, {PUBLIC_NAMES.get(name, name): value for name, value in values.items()})
     values.update(given)
-    if internal := values.keys() & {"given_options", "held_data"}:
-        raise InputError(f"Options: unknown key {min(internal)!r}. Remove it.")
+    for name in values:
+        if name not in FIELDS:
+            close = difflib.get_close_matches(name, [*FIELDS, *FIELD_NAMES], 1)
+            remedy = f"Did you mean {close[0]!r}?" if close else "Remove it."
+            raise InputError(f"{'The call' if name in given else config} has the unknown key {name!r}. {remedy}")
     try:
         recipe = TypeAdapter(Recipe).validate_python(values)
     except ValidationError as error:
-        known = [*FIELDS, *(field.name for field in dataclasses.fields(Override))]
-        subject = f"Options and {config}" if config else "Options"
-        raise InputError(f"{subject}: {describe_invalid(error, known)}") from error
-    recipe = dataclasses.replace(recipe, given_options=frozenset(values))
+        name = str(error.errors()[0]["loc"][0])
+        raise InputError(_describe(error, name, _subject(name, None if name in given else config))) from error
+    recipe = dataclasses.replace(recipe, given_options=frozenset(values), file=file)
     if "percentile" in recipe.given_options and not recipe.method:
         recipe = dataclasses.replace(recipe, method="percentile")
     for override in recipe.overrides:
         if (override.node is None) == (override.tensor is None):
-            raise InputError("Each of `overrides` needs either `node` or `tensor`, to say what it applies to.")
+            raise InputError("One of `overrides` does not say what it applies to. Give it either `node` or `tensor`.")
     return recipe
+
+
+def _subject(name: str, file: Path | str | None) -> str:
+    """Returns an option as the user wrote it: as a flag, or as a key of the recipe file."""
+    if file is not None:
+        return f"`{PUBLIC_NAMES.get(name, name)}` of {file}"
+    return flag_of(name) if name in FIELDS and name != "overrides" else f"`{name}`"
+
+
+def _describe(error: ValidationError, name: str, subject: str) -> str:
+    """Returns what is wrong with an option's value, and what to give."""
+    if name == "overrides":
+        return f"{subject}: {describe_invalid(error, vars(Override()))}"
+    problem = error.errors()[0]
+    value, limits = problem["input"], FIELDS[name].metadata
+    is_share = 1 in (limits.get("le"), limits.get("lt"))
+    shown = f"{value:g}" if isinstance(value, float) else repr(value)[:80]
+    if problem["type"] == "literal_error":
+        remedy = f"Give {problem['ctx']['expected']}."
+    elif is_share and isinstance(value, int | float) and 1 < value < 100:
+        remedy = f"Give a value between 0 and 1, such as {value / 100:g} for {value:g}%."
+    else:
+        remedy = problem["msg"].replace("Input should be", "It must be") + ". Correct it."
+    return f"{subject} is {shown}. {remedy}"
 
 
 def output_folder(recipe: Recipe) -> Path:
     """Returns the recipe's output folder, which must be set."""
     if recipe.out is None:
-        raise InputError("There is no output folder. Give --out DIR.")
+        raise InputError("There is no output folder. Give one, such as --out out.")
     return recipe.out
 
 
 def recipe_values(recipe: Recipe, *sections: str) -> dict[str, Any]:
     """Returns the options of the given sections (or all but `out`) as JSON values, under their public names."""
-    return {
-        PUBLIC_NAMES.get(name, name): as_json(getattr(recipe, name))
-        for name, field in FIELDS.items()
-        if field.metadata["section"] in sections or not (sections or name == "out")
-    }
+    values = {}
+    for name, field in FIELDS.items():
+        if field.metadata["section"] in sections or (not sections and name != "out"):
+            values[PUBLIC_NAMES.get(name, name)] = as_json(getattr(recipe, name))
+    return values
 
 
 def given_values(recipe: Recipe, *wanted: str) -> dict[str, Any]:
     """Returns the options that the user gave, as `recipe_values` does. `wanted` limits them by section or name."""
-    return {
-        PUBLIC_NAMES.get(name, name): as_json(getattr(recipe, name))
-        for name, field in FIELDS.items()
-        if name in recipe.given_options and (not wanted or name in wanted or field.metadata["section"] in wanted)
-    }
+    values = {}
+    for name, field in FIELDS.items():
+        is_wanted = not wanted or name in wanted or field.metadata["section"] in wanted
+        if is_wanted and name in recipe.given_options:
+            values[PUBLIC_NAMES.get(name, name)] = as_json(getattr(recipe, name))
+    return values
 
 
 def named_paths(recipe: Recipe) -> list[Path]:
-    """Returns every file and folder that the options name."""
-    paths = []
+    """Returns the recipe file, and every file and folder that the options name."""
+    paths = [recipe.file.path] if recipe.file else []
     for table in (vars(recipe), *map(vars, recipe.overrides)):
-        for name, value in table.items():
-            if name in REFERENCES or _is_path(name):
-                items = value if isinstance(value, tuple) else [value]
-                paths += [Path(item) for item in items if isinstance(item, str | Path)]
+        paths += [Path(item) for _, item in _path_items(table)]
     return paths
 
 
@@ -105,16 +134,29 @@ def _normalized(options: Mapping[str, Any]) -> dict[str, Any]:
     values = {}
     for key, value in options.items():
         name = FIELD_NAMES.get(key, key.replace("-", "_"))
-        if name in SEPARATORS:
-            value = SEPARATORS[name].join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-        elif name in FIELDS and get_origin(FIELDS[name].type) is tuple and not isinstance(value, list | tuple):
-            value = [value]
-        if name in ("compute_capability", "gpu"):
-            value = [str(item) for item in value]
-        elif name == "trt_version":
-            value = trt_generation(str(value))
-        values[name] = str(value) if name == "target" else value
+        values[name] = _normalized_value(name, value) if name in FIELDS else value
     return values
+
+
+def _normalized_value(name: str, value: Any) -> Any:
+    """Returns a value in the one form that the recipe takes, whichever way it was written."""
+    if name in SEPARATORS:
+        return SEPARATORS[name].join(map(str, _as_list(value)))
+    if name in ("compute_capability", "gpu"):
+        return list(map(str, _as_list(value)))
+    if name == "trt_version":
+        return trt_generation(str(value))
+    if name == "target":
+        return str(value)
+    if get_origin(FIELDS[name].type) is tuple:
+        return _as_list(value)
+    if isinstance(value, str) and value.lower() in choices_of(FIELDS[name]):
+        return value.lower()  # INT8 and FP16 are usually written in capitals
+    return value
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
@@ -122,7 +164,7 @@ def _read_recipe(path: Path) -> dict[str, Any]:
     values = _normalized(read_toml(path))
     check_version(values, RECIPE_VERSION, path, "recipe")
     values.pop("version", None)
-    _refuse_empty_paths(values, "`{}`", f" of {path}")
+    _refuse_empty_paths(values, path)
 
     def resolved(value: Any) -> Any:
         if isinstance(value, list):
@@ -138,14 +180,19 @@ def _read_recipe(path: Path) -> dict[str, Any]:
     return values
 
 
-def _refuse_empty_paths(values: dict[str, Any], spelling: str, place: str = "") -> None:
+def _refuse_empty_paths(values: dict[str, Any], file: Path | None = None) -> None:
     for table in _tables(values):
-        for name, value in table.items():
-            if not (_is_path(name) or name in REFERENCES):
-                continue
-            for item in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(item, str):
-                    given_path(item, spelling.format(name.replace("_", "-")) + place)
+        for name, item in _path_items(table):
+            given_path(item, _subject(name, file))
+
+
+def _path_items(table: Mapping[str, Any]) -> Iterator[tuple[str, str | Path]]:
+    """Yields each value that may name a file, with its option's name."""
+    for name, value in table.items():
+        if name in REFERENCES or _is_path(name):
+            for item in _as_list(value):
+                if isinstance(item, str | Path):
+                    yield name, item
 
 
 def _tables(values: dict[str, Any]) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 
+PROGRAM = "trt-pipeline"
 CONTROL_CATEGORIES = ("Cc", "Cs", "Zl", "Zp")
 # Text direction overrides, and the two code points that XML forbids.
 UNSAFE_CHARACTERS = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x206A), 0xFFFE, 0xFFFF)))

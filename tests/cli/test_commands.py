@@ -1,14 +1,19 @@
 import json
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import typer
 
 from pipeline.cli import execute
+from pipeline.cli.commands import app
 from pipeline.stages import quantize
 from tests.graphs import small_cnn
 from tests.quantizing import Job
+
+COMMANDS = typer.main.get_command(app).commands
 
 
 @pytest.fixture
@@ -25,13 +30,34 @@ def test_help_imports_nothing_heavy():
     code = "import sys, pipeline.cli; pipeline.cli.execute(['run', '--help']); print(*sys.modules)"
     lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.splitlines()
     assert any("--min-retention" in line for line in lines)
-    assert not {"numpy", "onnx", "onnxruntime", "pipeline.stages"} & set(lines[-1].split())
+    assert not {"numpy", "onnx", "onnxruntime", "pipeline.stages", "pydantic", "rich"} & set(lines[-1].split())
 
 
-def test_our_own_start_up_needs_no_pydantic():
-    """Typer imports it to parse arguments, so `--help` cannot show this."""
-    code = "import sys, pipeline.cli; print(*sys.modules)"
-    assert "pydantic" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_opens_with_a_few_options_and_an_example_and_lists_every_flag_once(name, capsys):
+    assert execute([name, "--help"]) == 0
+    text = capsys.readouterr().out
+    main = text.partition("Main options:")[2].partition("\n\n")[0]
+    assert main.count("\n  --") <= 12
+    flags = [each.opts[0] for each in COMMANDS[name].params if each.opts[0].startswith("--")]
+    assert sorted(re.findall(r"^  (--[\w-]+)", text, re.MULTILINE)) == sorted(flags)
+    COMMANDS[name].make_context(name, re.search(rf"Example: trt-pipeline {name} (.*)", text)[1].split())
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("run model.onnx --int8", "Give --precision int8."),
+        ("run model.onnx --data=data.yaml", "Give --calib DATA and --val DATA."),
+        ("quantize model.onnx --data data.yaml", "Give --calib DATA."),
+        ("run model.onnx --out out --min-retention 99", "--min-retention is 99. Give a value between 0 and 1"),
+        ("run model.onnx --out out --float half", "--float is 'half'. Give 'fp32' or 'fp16'."),
+        ("run model.onnx --out out --max-samples 0", "--max-samples is 0. It must be greater than or equal to 1."),
+    ],
+)
+def test_a_usual_mistake_is_told_what_to_type(line, words, capsys):
+    assert command(line) == 2
+    assert words in capsys.readouterr().err
 
 
 def test_run_without_val_holds_data_back_and_says_so(job, capsys):

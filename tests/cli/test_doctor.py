@@ -1,5 +1,6 @@
 import pytest
 
+from pipeline.cli import execute
 from pipeline.cli.doctor import doctor_command
 from pipeline.core.errors import MachineError
 from pipeline.core.recipe import Recipe
@@ -17,6 +18,11 @@ def test_with_no_builder(no_builder):
 def test_with_the_real_rtx_builder(rtx):
     found = doctor_command(Recipe())
     assert found.evidence == "built" and "`tensorrt` extra" in found.summary()
+
+
+def test_it_takes_the_gpu_that_rtx_builds_for(rtx, capsys):
+    assert execute(["doctor", "--compute-capability", "3.5"]) == 3
+    assert "3.5" in capsys.readouterr().err
 
 
 def test_with_a_gpu_every_runner_is_tried(classic):

@@ -38,7 +38,7 @@ def test_options_win_over_the_file(tmp_path):
     ("text", "words"),
     [
         ("min_retension = 1", "Did you mean 'min_retention'"),
-        ("min_retention = 99", "min_retention.*less than or equal to 1"),
+        ("min_retention = 99", "`min_retention` of .*r.toml is 99.* such as 0.99"),
         ("min_retention = nan", "min_retention"),
         ("effort = 'slow'", "'fast' or 'standard'"),
         ("version = 2", "Upgrade"),
@@ -52,6 +52,10 @@ def test_a_bad_recipe_is_explained(tmp_path, text, words):
     (tmp_path / "r.toml").write_text(text)
     with pytest.raises(InputError, match=words):
         make_recipe(tmp_path / "r.toml")
+
+
+def test_a_choice_may_be_in_capitals():
+    assert make_recipe(precision="INT8", float="FP16") == make_recipe(precision="int8", float="fp16")
 
 
 def test_a_version_1_recipe_opens():

@@ -1,8 +1,6 @@
 """The commands that read a release, called from Python."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -49,8 +47,3 @@ def test_lint_takes_a_model_in_memory(tmp_path):
     with pytest.raises(trt_pipeline.InputError, match="Give `out`"):
         trt_pipeline.lint(model, fix=True)
     assert trt_pipeline.lint(trt_pipeline.lint(model, fix=True, out=tmp_path / "new.onnx").path).passed
-
-
-def test_importing_the_package_loads_no_stage():
-    code = "import sys, trt_pipeline; print([name for name in ('onnx', 'pipeline.stages') if name in sys.modules])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

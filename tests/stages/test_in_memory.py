@@ -93,7 +93,7 @@ def test_a_report_renders_in_a_notebook(job):
 def test_both_names_give_the_same_and_import_nothing_heavy():
     assert {name: getattr(pipeline, name) for name in pipeline.__all__}.items() <= vars(trt_pipeline).items()
     assert trt_pipeline.__version__ == version("trt-pipeline")
-    code = "import sys, trt_pipeline; sys.exit(bool({'numpy', 'onnx', 'torch'} & set(sys.modules)))"
+    code = "import sys, trt_pipeline; sys.exit(bool({'numpy', 'onnx', 'torch', 'pipeline.stages'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
