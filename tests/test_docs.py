@@ -137,7 +137,8 @@ def test_the_api_page_lists_every_import_that_docs_and_copied_scripts_show():
 
 
 def test_the_manual_explains_every_rule_and_every_pass_that_can_be_left_out():
-    assert [name for name in (*get_args(Rule), *switches()) if f"`{name}`" not in TEXT["quantization.md"]] == []
+    assert [name for name in get_args(Rule) if f"`{name}`" not in TEXT["release.md"]] == []
+    assert [name for name in switches() if f"`{name}`" not in TEXT["quantization.md"]] == []
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -24,7 +24,7 @@ from pipeline.core.wording import counted
 Precision = Literal["int8", "fp8", "fp16", "fp32", "unchanged"]
 QuantizedType = Literal["int8", "fp8"]
 QUANTIZED = ("int8", "fp8")
-# Why a node has its precision. docs/quantization.md explains each.
+# Why a node has its precision. docs/release.md lists them.
 QuantizingRule = Literal["weighted", "forced", "skip", "other", "tied"]
 StructuralRule = Literal[
     "fused", "float", "shape", "tail", "control", "recurrent", "unknown", "unsupported", "as found"

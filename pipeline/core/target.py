@@ -36,7 +36,7 @@ FP8 = Scheme(dtype="fp8", qmin=-448, qmax=448)
 
 
 class Target(BaseModel):
-    """One runtime's quantization policy. The defaults are TensorRT's, and docs/targets.md explains each key."""
+    """One runtime's quantization policy. The defaults are TensorRT's, and docs/quantization.md explains each key."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

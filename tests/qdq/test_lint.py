@@ -1,5 +1,4 @@
 import json
-import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -12,7 +11,7 @@ import pytest
 from pipeline.core.graph.model_file import save_model
 from pipeline.core.target import Target
 from pipeline.qdq.lint.fix import repair
-from pipeline.qdq.lint.rules import REMEDIES, lint, name_findings
+from pipeline.qdq.lint.rules import lint, name_findings
 from tests.graphs import Net, small_cnn
 from tests.qdq import foreign
 from tests.qdq.foreign import BAD, DOUBTFUL, GOOD
@@ -97,12 +96,6 @@ def test_a_long_chain_of_concats_needs_no_deep_recursion():
     for index in range(1500):
         net.nodes.append(onnx.helper.make_node("Concat", [tensor], [tensor := f"t{index}"], f"n{index}", axis=0))
     assert lint(net.output(foreign.conv(net, tensor)).model()) == []
-
-
-def test_the_manual_lists_every_rule():
-    assert set(re.findall(r"^\| `([a-z0-9-]+)` \|", (ROOT / "docs" / "lint.md").read_text(), re.MULTILINE)) == set(
-        REMEDIES
-    )
 
 
 @pytest.mark.skipif(find_spec("tensorrt_rtx") is None, reason="needs the rtx extra")

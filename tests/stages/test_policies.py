@@ -25,7 +25,7 @@ from tests.qdq.foreign import relative_difference
 from tests.qdq.recurrent import recurrent
 
 TARGETS = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
-MANUAL = (Path(__file__).parents[2] / "docs" / "targets.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "quantization.md").read_text(encoding="utf-8")
 needs_rtx = pytest.mark.skipif(find_spec("tensorrt_rtx") is None, reason="needs the rtx extra")
 
 
@@ -112,7 +112,7 @@ def test_conv_transpose_has_its_scales_on_axis_1(tmp_path, group):
 
 
 def test_the_manuals_target_works_and_its_keys_are_complete(tmp_path):
-    (tmp_path / "mine.toml").write_text(re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1])
+    (tmp_path / "mine.toml").write_text(re.search(r"```toml\n# mine.toml\n(.*?)```", MANUAL, re.DOTALL)[1])
     model, plan = quantize(classifier(), tmp_path, target=tmp_path / "mine.toml")
     assert plan.target.name == "mine"
     assert {quantizer.axis for quantizer in read_plan(model).quantizers.values()} == {None}

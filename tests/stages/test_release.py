@@ -18,7 +18,7 @@ from pipeline.verify.report.schema import load_report
 from tests.graphs import small_cnn
 
 pytest_plugins = ["tests.standins.machine"]
-CI_PAGE = (Path(__file__).parents[2] / "docs" / "ci.md").read_text(encoding="utf-8")
+CI_PAGE = (Path(__file__).parents[2] / "docs" / "release.md").read_text(encoding="utf-8")
 ENGINE = "model.rtx.engine"
 REAL_FIND_GPU = machine.find_gpu
 
