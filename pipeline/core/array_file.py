@@ -3,7 +3,8 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +16,7 @@ from pipeline.core.formats import check_version
 from pipeline.core.samples import Arrays
 
 HEADER = "header.json"
+DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def save_arrays(path: Path, kind: str, version: int, header: Mapping[str, Any], arrays: Arrays) -> None:
@@ -35,16 +37,28 @@ def write_arrays(stream: BinaryIO, kind: str, version: int, header: Mapping[str,
 
 def load_arrays(path: Path, kind: str, version: int) -> tuple[dict[str, Any], Arrays]:
     """Returns the header and the arrays of a file of this kind, whose version may be at most `version`."""
+    arrays = {}
+    with _opened(path, kind, version) as (archive, header):
+        for index, name in enumerate(header["arrays"]):
+            with archive.open(f"{index}.npy") as member:
+                arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
+    return header, arrays
+
+
+def load_header(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """Returns the header alone."""
+    with _opened(path, kind, version) as (_, header):
+        return header
+
+
+@contextmanager
+def _opened(path: Path, kind: str, version: int) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
     try:
         with zipfile.ZipFile(path) as archive:
             header = json.loads(archive.read(HEADER))
             if header["format"] != kind:
                 raise ValueError(f"it holds {header['format']}")
             check_version(header, version, path, f"{kind} file")
-            arrays = {}
-            for index, name in enumerate(header["arrays"]):
-                with archive.open(f"{index}.npy") as member:
-                    arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            yield archive, header
+    except DAMAGE as error:
         raise InputError(f"Cannot read {path} as {kind}: {one_line(error)}. Restore it, or make it again.") from error
-    return header, arrays

@@ -1,16 +1,14 @@
 """Writing to a file that the user names, without replacing one that is not ours."""
 
-import errno
 import filecmp
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.core.errors import InputError, MachineError
-from pipeline.core.files import write_atomic
+from pipeline.core.errors import InputError
+from pipeline.core.files import check_can_be_folder, put_in_place, scratch_folder, write_atomic
 from pipeline.core.runtime.progress import log
 
 SIGNATURE_BYTES = 4
@@ -20,35 +18,16 @@ ENGINE_SUFFIXES = (".engine", ".plan", ".rejected")  # an engine may start as a 
 @contextmanager
 def replacing_only_ours(path: Path, is_ours: Callable[[Path], bool]) -> Iterator[Path]:
     """Yields a scratch path to write to. That file, and any written beside it, then go to the folder of `path`."""
-    if blocking := [folder for folder in path.parents if folder.exists() and not folder.is_dir()]:
-        raise InputError(f"{blocking[0]} is a file, so {path} cannot be written. Choose another --out.")
+    check_can_be_folder(path.parent)
     if path.exists() and not path.is_file():
         raise _not_ours(path)
-    nearest = next(folder for folder in path.absolute().parents if folder.is_dir())  # bad input leaves no new folder
-    try:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearest) as scratch:
-            yield Path(scratch, path.name)
-            written = sorted(Path(scratch).iterdir(), reverse=True)  # a model's data file before the model
-            for new in written:
-                check_replaceable(path.with_name(new.name), new, is_ours)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            for new in written:
-                move_file(new, path.with_name(new.name))
-    except OSError as error:
-        raise MachineError(
-            f"Cannot write {path}: {error.strerror}. Free some space or choose another --out."
-        ) from error
-
-
-def move_file(source: Path, target: Path) -> None:
-    """Renames a file. A target that is itself mounted, as into a container, can only be written in place."""
-    try:
-        source.replace(target)
-    except OSError as error:
-        if error.errno not in (errno.EBUSY, errno.EXDEV):
-            raise
-        shutil.copyfile(source, target)
-        source.unlink()
+    with scratch_folder(path) as scratch:
+        yield scratch / path.name
+        moves = {}
+        for new in sorted(scratch.iterdir(), reverse=True):  # a model's data file before the model
+            moves[new] = path.with_name(new.name)
+            check_replaceable(moves[new], new, is_ours)
+        put_in_place(moves, mounted_too=True)
 
 
 def check_replaceable(path: Path, new: Path, is_ours: Callable[[Path], bool]) -> None:

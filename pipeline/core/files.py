@@ -1,18 +1,19 @@
-"""Atomic writes, content hashes, and reading text."""
+"""Files: reading a user's text, hashing, and the one way to write so that a crash loses nothing."""
 
+import errno
 import hashlib
 import json
 import os
 import re
-import uuid
-from collections.abc import Generator, Iterator
+import shutil
+import tempfile
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from pipeline.core.errors import InputError, MachineError
 
-PARTIAL_SUFFIX = ".partial"
 CHUNK_CHARACTERS = 1 << 20  # a chosen read size
 # Decoding leaves a surrogate for each byte that is not UTF-8. NUL is valid, but it is what UTF-16 is full of.
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -24,32 +25,6 @@ def given_path(value: str | Path, subject: str) -> Path:
     if isinstance(value, str) and not value.strip():
         raise InputError(f"{subject} is empty. Give a path; if it comes from a variable, check that it is set.")
     return Path(value)
-
-
-@contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Yields a stream whose content appears under `path` whole, or not at all."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as stream:
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise MachineError(
-            f"Cannot write {path}: {error.strerror}. Free some space or choose another --out."
-        ) from error
-
-
-def write_atomic(path: Path, content: bytes | str) -> None:
-    """Writes a file whole, or not at all. Text is encoded as UTF-8."""
-    with atomic_file(path) as stream:
-        stream.write(content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content)
 
 
 def read_text(path: Path) -> str:
@@ -76,6 +51,15 @@ def text_chunks(path: Path) -> Generator[str, None, None]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
+def read_record(path: Path) -> dict[str, Any]:
+    """Reads a JSON object of bookkeeping. An absent or damaged file gives an empty one."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
 def hash_file(path: Path) -> str:
     """Returns the SHA-256 of a file's content, in hex."""
     digest = hashlib.sha256()
@@ -90,10 +74,78 @@ def hash_values(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """Reads a JSON object of bookkeeping. An absent or damaged file gives an empty one."""
+@contextmanager
+def scratch_folder(destination: Path) -> Iterator[Path]:
+    """Yields an empty folder in which to write what `put_in_place` will move to a file or into a folder.
+
+    It lies in the nearest folder that exists: that is the same file system, and bad input leaves no new folder.
+    """
+    nearest = next(filter(Path.is_dir, (destination, *destination.absolute().parents)))
     try:
-        record = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return record if isinstance(record, dict) else {}
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearest) as scratch:
+            yield Path(scratch)
+    except OSError as error:
+        raise cannot_write(destination, error) from error
+
+
+def put_in_place(moves: Mapping[Path, Path], remove: Iterable[Path] = (), mounted_too: bool = False) -> None:
+    """Deletes `remove`, and renames each new file or folder to its target, in the order given.
+
+    Nothing changes until all that is new is on the disk. A target that is itself mounted, as into a container, can
+    only be overwritten, which is not atomic and needs `mounted_too`.
+    """
+    for new in moves:
+        for file in filter(Path.is_file, (new, *new.rglob("*"))):
+            flush(file)
+    for path in remove:
+        path.unlink()
+    for new, target in moves.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            new.replace(target)
+        except OSError as error:
+            if not mounted_too or error.errno not in (errno.EBUSY, errno.EXDEV):
+                raise
+            shutil.copyfile(new, target)
+            new.unlink()
+
+
+def flush(path: Path) -> None:
+    """Makes a file's content, or a folder's list of names, survive a power cut."""
+    is_windows = os.name == "nt"  # which flushes only files, and only those that are open for writing
+    if is_windows and path.is_dir():
+        return
+    handle = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Yields a stream whose content appears under `path` whole, or not at all."""
+    with scratch_folder(path) as scratch:
+        with (scratch / "new").open("wb") as stream:
+            yield stream
+        put_in_place({scratch / "new": path})
+
+
+def write_atomic(path: Path, content: bytes | str) -> None:
+    """Writes a file whole, or not at all. Text is encoded as UTF-8."""
+    with atomic_file(path) as stream:
+        stream.write(content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content)
+
+
+def cannot_write(path: Path, error: OSError) -> MachineError:
+    """Returns the error for a file or a folder that could not be written."""
+    return MachineError(
+        f"Cannot write {path}: {error.strerror}. Check its permissions and the free space, or choose another --out."
+    )
+
+
+def check_can_be_folder(path: Path) -> None:
+    """Raises InputError if a file stands where this folder, or one above it, must be."""
+    for folder in (path, *path.parents):
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file, so {path} cannot be a folder. Choose another --out.")

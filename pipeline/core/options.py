@@ -30,7 +30,8 @@ from pipeline.core.recipe import (
 from pipeline.core.target import load_target
 
 View = TypeVar("View", bound="Options")
-WITHOUT_EFFECT_ON_RESULTS = ("scheduler", "timing_cache", "held_data")  # data counts by its fingerprint
+# Data counts by its fingerprint, wherever it lies.
+WITHOUT_EFFECT_ON_RESULTS = ("scheduler", "timing_cache", "held_data", "images", "targets", "tokenizer")
 USER_CODE = ("calibrator", "metric", "decoder")
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.array_file import load_arrays, save_arrays
+from pipeline.core.samples import Arrays
 
 BINS = 1 << 16
 SIGN_BIN = 1 << 15
@@ -141,7 +142,12 @@ class StatsFile:
 
 
 def save_stats_file(stats: StatsFile, path: Path) -> None:
-    """Writes stats.npz. Each field's arrays are concatenated, and `sizes` holds their lengths."""
+    """Writes stats.npz."""
+    save_arrays(path, FORMAT, VERSION, *packed(stats))
+
+
+def packed(stats: StatsFile) -> tuple[dict[str, Any], Arrays]:
+    """Returns a header and arrays. Each field's arrays are concatenated, and `sizes` holds their lengths."""
     parts = [*stats.parts, stats.rescaled]
     tensors = [tensor for part in parts for tensor in part.tensors.values()]
     arrays = {
@@ -151,12 +157,16 @@ def save_stats_file(stats: StatsFile, path: Path) -> None:
     sizes = [[len(vars(tensor)[name]) for name in FIELDS] for tensor in tensors]
     arrays["sizes"] = np.array(sizes, np.int64).reshape(-1, len(FIELDS))
     header = {"parts": [{**vars(part), "tensors": list(part.tensors)} for part in parts], "origin": stats.origin}
-    save_arrays(path, FORMAT, VERSION, header, arrays)
+    return header, arrays
 
 
 def load_stats_file(path: Path) -> StatsFile:
     """Reads a stats.npz."""
-    header, arrays = load_arrays(path, FORMAT, VERSION)
+    return unpacked(*load_arrays(path, FORMAT, VERSION))
+
+
+def unpacked(header: dict[str, Any], arrays: Arrays) -> StatsFile:
+    """The inverse of `packed`."""
     columns = (np.split(arrays[name], ends) for name, ends in zip(FIELDS, arrays["sizes"].cumsum(0).T, strict=True))
     tensors = (TensorStats(*fields) for fields in zip(*columns, strict=True))
     parts = []

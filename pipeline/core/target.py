@@ -8,10 +8,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 
 from pipeline.core.errors import InputError
 from pipeline.core.formats import check_version, describe_invalid, read_toml
-from pipeline.core.graph.operators import EPILOGUE_OPS, MATRIX_OPS, SCALE_KEEPING_OPS
+from pipeline.core.graph.operators import EPILOGUE_OPS, MATRIX_OPS, SCALE_KEEPING_OPS, TYPE_RANGES
 
 BUILT_IN = Path(__file__).with_name("targets")
-TYPE_RANGES = {"int8": (-128, 127), "uint8": (0, 255), "fp8": (-448, 448)}
 
 
 class Scheme(BaseModel):

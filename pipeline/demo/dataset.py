@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline.core.errors import InputError, MachineError
-from pipeline.core.files import PARTIAL_SUFFIX, hash_file, write_atomic
+from pipeline.core.files import hash_file, write_atomic
 from pipeline.core.output_folder import DEMO_LEDGER
 from pipeline.data.listing import files_under
 from pipeline.demo.scenes import CLASS_NAMES, Scene, Use, draw_scene
@@ -100,6 +100,6 @@ def _label_rows(scene: Scene) -> str:
 def _write(path: Path, content: bytes) -> None:
     """Writes a file whole, or not at all. Unlike `write_atomic` it has no fsync, which would double the time."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     partial.write_bytes(content)
     partial.replace(path)

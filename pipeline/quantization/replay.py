@@ -34,7 +34,7 @@ class ReplayOptions(Options):
 def replay(source: Model, path: Path, out: Path, options: ReplayOptions) -> tuple[Model, Plan, Fitted]:
     """Returns the prepared model, the plan and its arrays, which may lie beside the plan or in the folder `out`."""
     plan = load_plan(path)
-    if plan.model_digest != source.digest:
+    if plan.model_digest != source.digest and plan.model_digest != source.exact_digest():
         raise InputError(
             f"{path} was made for another model than {source.label}. Give that model, or quantize with --calib."
         )

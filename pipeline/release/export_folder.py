@@ -4,17 +4,14 @@ It holds a record of its own files. So a later export knows them from any releas
 """
 
 import shutil
-import tempfile
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
-from pipeline.core.destination import check_replaceable, move_file
-from pipeline.core.errors import InputError, MachineError
-from pipeline.core.files import hash_file, write_atomic
+from pipeline.core.destination import check_replaceable
+from pipeline.core.files import check_can_be_folder, hash_file, put_in_place, write_atomic
 from pipeline.core.formats import Record, load_record
 from pipeline.core.output_folder import EXPORTED, is_plain_name
 from pipeline.core.runtime.progress import log
@@ -51,25 +48,11 @@ class ExportFolder:
     """One update of a server's folder. `was_exported` knows the files of a folder that has no record."""
 
     def __init__(self, path: Path, was_exported: Callable[[Path], bool]) -> None:
-        if blocking := [each for each in (path, *path.parents) if each.exists() and not each.is_dir()]:
-            raise InputError(f"{blocking[0]} is a file, so the folder {path} cannot be written. Choose another --out.")
+        check_can_be_folder(path)
         self.path, self.record = path, load_export_record(path)
         if path.is_dir() and not (path / EXPORTED).exists():
             ours = [file for file in path.iterdir() if file.is_file() and was_exported(file)]
             self.record.files = {file.name: hash_file(file) for file in ours}
-
-    @contextmanager
-    def staging(self) -> Iterator[Path]:
-        """Yields a scratch folder to fill and publish. It is on the folder's file system, also at a mount point."""
-        nearest = next(each for each in (self.path, *self.path.absolute().parents) if each.is_dir())
-        try:
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearest) as scratch:
-                yield Path(scratch)
-        except OSError as error:
-            raise MachineError(
-                f"Cannot write {self.path}: {error.strerror}. Check its permissions and the free space, "
-                "or choose another --out."
-            ) from error
 
     def is_ours(self, path: Path) -> bool:
         """Whether an export left the file as it is."""
@@ -102,13 +85,13 @@ class ExportFolder:
         earlier = [self.path / name for name in self.record.files if name not in recorded]
         replaced = [path for name, path in moves.items() if name not in settings and self._differs(path, digests[name])]
 
-        self.path.mkdir(parents=True, exist_ok=True)
-        for path in (*stale, *filter(self.is_ours, earlier), *replaced):  # so a kill leaves no mix of two models
-            path.unlink()
+        in_order = {}
         for folder in filter(Path.is_dir, sorted(staged.iterdir())):
-            shutil.move(folder, self._vacated(folder.name))
+            in_order[folder] = self._vacated(folder.name)
         for name in sorted(moves, key=lambda name: name in settings):
-            move_file(staged / name, moves[name])
+            in_order[staged / name] = moves[name]
+        outgoing = [*stale, *filter(self.is_ours, earlier), *replaced]  # so that a kill leaves no mix of two models
+        put_in_place(in_order, outgoing, mounted_too=True)
         self.record.files = recorded
         save_export_record(self.record, self.path / EXPORTED)
         remove_stale(self.path)
@@ -131,6 +114,6 @@ def activate_waiting(folder: Path) -> None:
             kept = path.with_name(f"{path.name}.{hash_file(path)[:8]}.replaced")
             shutil.copyfile(path, kept)
             log.warning("%s was edited after the export, and is kept as %s", path, kept.name)
-        move_file(folder / waiting, path)
+        put_in_place({folder / waiting: path}, mounted_too=True)
         record.files[path.name] = record.files.pop(waiting)
         save_export_record(record, folder / EXPORTED)

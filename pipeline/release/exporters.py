@@ -12,7 +12,7 @@ from pipeline.calibrators.threshold_file import METADATA_KEY, thresholds_json
 from pipeline.calibrators.trt_cache import cache_text
 from pipeline.core.errors import InputError
 from pipeline.core.files import write_atomic
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.model import Model, public_model
 from pipeline.core.graph.model_file import load_model, save_model
 from pipeline.core.locations import private_options
 from pipeline.core.options import Compute, DataOptions, Options, ThresholdRule
@@ -27,7 +27,6 @@ from pipeline.execution.engine_file import with_ultralytics_header
 from pipeline.qdq.grid import Grid
 from pipeline.qdq.read.trained import strip_qdq
 from pipeline.release.export_guard import check_engine_is_current
-from pipeline.release.privacy import public_model
 
 
 @dataclass(frozen=True)

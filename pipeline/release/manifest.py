@@ -16,7 +16,7 @@ from pipeline.core.locations import is_inside, located
 from pipeline.core.output_folder import ENGINES, LAST_GOOD, MANIFEST, MODEL, REPORT, STEPS, is_plain_name
 from pipeline.core.recipe import Evidence
 from pipeline.core.wording import counted, printable
-from pipeline.release.versions import code_digest, library_versions
+from pipeline.release.cache import code_digest, library_versions
 from pipeline.verify.report.schema import DataFacts, FileFacts, Report, reaches
 
 FROM_REPORT = ("verdict", "evidence", "float_model", "candidate", "engine", "validation", "calibration", "recipe")
@@ -160,7 +160,7 @@ def _changed_weights(folder: Path, manifest: Manifest) -> list[str]:
     if manifest.files.get(MODEL) != manifest.candidate.sha256 or not external_data(folder / MODEL):
         return []
     try:
-        is_same = load_model(folder / MODEL).digest == manifest.candidate.content
+        is_same = load_model(folder / MODEL).exact_digest() == manifest.candidate.content
     except InputError as error:
         return [str(error)]
     return [] if is_same else [f"The external weights of {MODEL} have changed since the verdict."]

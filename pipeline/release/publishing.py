@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from pipeline.core.errors import InputError
-from pipeline.core.files import hash_file, read_record, write_atomic
+from pipeline.core.files import flush, hash_file, put_in_place, read_record, write_atomic
 from pipeline.core.locations import is_inside
 from pipeline.core.output_folder import (
     ENGINES,
@@ -29,8 +29,7 @@ from pipeline.core.output_folder import (
     with_data_files,
 )
 from pipeline.core.runtime.progress import log
-from pipeline.release.cache import StageCache
-from pipeline.release.storage import Hasher, duplicate, empty_folder, flush
+from pipeline.release.cache import Hasher, Store, duplicate, empty_folder
 
 
 class Publication:
@@ -63,7 +62,7 @@ class Publication:
         }
         return {**kept, **self.staged}
 
-    def commit(self, cache: StageCache) -> None:
+    def commit(self, cache: Store) -> None:
         """Moves the staged files into the folder, after backing up what they replace."""
         if blocked := [name for name in self.staged if (self.out / name).is_dir()]:
             raise InputError(f"{self.out / blocked[0]} is a folder, where a file must go. Move it, or change --out.")
@@ -71,17 +70,13 @@ class Publication:
         replaces = MANIFEST in self.staged or (self.changed and not self._exports)
         after = self._with_exports(self.contents()) if replaces else {**self.existing, **self.staged}
         outgoing = [name for name in self.existing if name not in after or name in self.changed]
-        for name in self.changed:
-            flush(self.staging / name)
         self._set_aside(outgoing, after)
         if replaces and (outgoing or self.changed):
             self._back_up_release(cache)
         published = {name: digest for name, digest in self.existing.items() if self._is_unmodified(name)}
         self._write_ledger(published, self.staged)
-        for name in self._in_order(outgoing)[::-1]:
-            (self.out / name).unlink()
-        for name in self._in_order(self.changed):
-            (self.staging / name).replace(self.out / name)
+        moves = {self.staging / name: self.out / name for name in self._in_order(self.changed)}
+        put_in_place(moves, remove=[self.out / name for name in reversed(self._in_order(outgoing))])
         flush(self.out)
         if removed := [name for name in outgoing if name not in after and _other_name(name) not in after]:
             log.info("Removed from %s, as they belong to an earlier result: %s", self.out, ", ".join(removed))
@@ -149,14 +144,12 @@ class Publication:
         log.warning("Kept the earlier %s in %s", ", ".join(lost), self._move_to_replaced(aside))
 
     def _move_to_replaced(self, folder: Path) -> Path:
-        for path in folder.iterdir():
-            flush(path)
         candidates = (self.out / REPLACED / str(serial) for serial in count(1))
         target = next(path for path in candidates if not path.exists())
-        target.parent.mkdir(exist_ok=True)
-        return folder.replace(target)
+        put_in_place({folder: target})
+        return target
 
-    def _back_up_release(self, cache: StageCache) -> None:
+    def _back_up_release(self, cache: Store) -> None:
         """Copies a passing release to last-good/. Files edited or deleted since are restored from the cache."""
         if not _passed(self.out):
             return
@@ -171,12 +164,12 @@ class Publication:
             if path:
                 (secured / name).parent.mkdir(parents=True, exist_ok=True)
                 duplicate(path, secured / name)
-                flush(secured / name)
+                flush(secured / name)  # before the earlier backup goes
         if self._can_discard_last_good():
             self._discard_last_good()
         elif (self.out / LAST_GOOD).exists():
             log.warning("Moved %s to %s", self.out / LAST_GOOD, self._move_to_replaced(self.out / LAST_GOOD))
-        secured.replace(self.out / LAST_GOOD)
+        put_in_place({secured: self.out / LAST_GOOD})
         flush(self.out)
 
     def _can_discard_last_good(self) -> bool:

@@ -8,7 +8,6 @@ Nothing in the folder changes before `publish`.
 """
 
 import errno
-import json
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -17,20 +16,20 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 
-from pipeline.core.errors import InputError, MachineError
-from pipeline.core.files import hash_file
+from pipeline.core.errors import InputError
+from pipeline.core.files import cannot_write, check_can_be_folder, hash_file
 from pipeline.core.locations import full_path, is_inside, recorded_path
 from pipeline.core.output_folder import ENGINES, EXPORTED, LEDGER, MANIFEST, PRIVATE, REJECTED_SUFFIX, WORK
+from pipeline.core.runtime.memo import Measurement
 from pipeline.core.runtime.progress import log
 from pipeline.core.runtime.timing import StageTimes
 from pipeline.release.acceptance import remove_stale
-from pipeline.release.cache import StageCache
+from pipeline.release.cache import Hasher, Store, duplicate, empty_folder, identity
 from pipeline.release.export_folder import load_export_record, save_export_record
-from pipeline.release.measurements import MeasurementCache
 from pipeline.release.privacy import PrivatePart
 from pipeline.release.publishing import Publication
-from pipeline.release.storage import Hasher, duplicate, empty_folder, identity
 
 T = TypeVar("T")
 PRIVATE_CACHE = f"{PRIVATE}/cache"  # CI uploads the other one
@@ -46,46 +45,42 @@ class Workspace:
     """
 
     def __init__(self, out: Path, inputs: Iterable[Path | None] = (), siblings: Sequence[Path] = ()) -> None:
-        self.out, self.siblings = Path(out), siblings
+        self.out = Path(out)
         self.hash = Hasher()
         self.times = StageTimes()
         self.reused = self.times.reused_stages
         self._inputs = [Path(path) for path in inputs if path]
         self._work = self.out.absolute() / WORK
         self._staging = self._work / "staging"
-        self._cache = StageCache(self._work / "cache", self.hash)
-        caches = [self._work / "cache", *(folder / WORK / "cache" for folder in siblings)]
-        self._private_cache = StageCache(self._work / PRIVATE_CACHE, self.hash)
+        self.memo = self._store("cache", siblings)
+        self._private_store = self._store(PRIVATE_CACHE, siblings)
         self.private = PrivatePart()
-        self.memo = MeasurementCache([cache / "measurements" for cache in caches], self.times.reused_measurements)
         self._lock = FileLock(self._work / "lock")
 
     def __enter__(self) -> "Workspace":
         folders = (self._work.parent, *self._work.parent.parents)
         self._new_folders = [folder for folder in folders if not folder.exists()]
-        if blocking := [folder for folder in folders if folder.exists() and not folder.is_dir()]:
-            raise InputError(f"{blocking[0]} is a file, so {self.out} cannot be a folder. Choose another --out.")
+        check_can_be_folder(self.out)
         try:
             self._acquire()
-            self._first_use = not any((self._work / name).exists() for name in ("cache", LEDGER))
+            self._first_use = self._is_empty()
             self._clear_scratch()
             empty_folder(self._staging)
             (self._work / ".gitignore").write_text("*\n")
         except OSError as error:
             self._lock.release()
-            raise self._cannot_write(error) from error
+            raise cannot_write(self.out, error) from error
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
             self._clear_scratch()
-            is_empty = not any((self._work / name).exists() for name in ("cache", LEDGER))
-            if is_empty or (isinstance(error, InputError) and self._first_use):
+            if self._is_empty() or (isinstance(error, InputError) and self._first_use):
                 self._remove_work_folder()
         finally:
             self._lock.release()
         if isinstance(error, OSError) and error.errno in DISK_ERRORS:
-            raise self._cannot_write(error) from error
+            raise cannot_write(self.out, error) from error
 
     def path(self, name: str) -> Path:
         """Returns the staging path of a file that `publish` will put in the folder."""
@@ -110,28 +105,22 @@ class Workspace:
         """Registers more files that the command reads. Staged files and None are skipped."""
         self._inputs += [path for path in paths if path and path.absolute().parent != self._staging]
 
-    def cached(self, stage: str, key: object, produce: Callable[[], T], kind: Any = None, private: bool = False) -> T:
+    def cached(self, stage: str, key: object, produce: Callable[[], T], kind: Any = Any, private: bool = False) -> T:
         """Runs `produce`, or restores its return value and staged files from an earlier run with the same `key`.
 
-        `key` is JSON-like and must cover every input; library versions and this package's code are added to it.
         The value must be JSON, or of the dataclass or pydantic type given as `kind`. Calls may nest.
         A value that holds samples is `private`.
         """
-        cache, place = (self._private_cache, PRIVATE_CACHE) if private else (self._cache, "cache")
-        entry = cache.restore(stage, key, self._staging)
-        for folder in self.siblings:
-            sibling = StageCache(folder / WORK / place, self.hash)
-            if not entry and (entry := sibling.restore(stage, key, self._staging)):
-                cache.store(stage, key, {name: self.path(name) for name in entry["files"]}, entry["value"])
-        if entry:
+        store = self._private_store if private else self.memo
+        earlier = store.restore(stage, key, self._staging)
+        if earlier:
             log.info("%s: inputs unchanged, reusing the earlier result", stage)
             self.reused.append(stage)
-            return _adapter(kind).validate_python(entry["value"]) if kind else entry["value"]
+            return TypeAdapter(kind).validate_python(earlier.value)
         before = self._staged()
         value = produce()
-        written = {name: self.path(name) for name, mark in self._staged().items() if before.get(name) != mark}
-        plain = _adapter(kind).dump_python(value, mode="json") if kind else value
-        cache.store(stage, key, written, json.loads(json.dumps(plain)))
+        written = [self.path(name) for name, mark in self._staged().items() if before.get(name) != mark]
+        store.store(stage, key, Measurement(TypeAdapter(kind).dump_python(value, mode="json"), {}), written)
         return value
 
     def reject_engines(self) -> None:
@@ -163,16 +152,22 @@ class Workspace:
             if exports:
                 self._record_exports()
             publication = Publication(self.out, self._staging, self._inputs, self.hash, exports)
-            publication.commit(self._cache)
+            publication.commit(self.memo)
             self.private.publish(self.out, MANIFEST in publication.staged)
             remove_stale(self.out)
-            self._cache.prune()
-            self._private_cache.prune()
+            self._private_store.prune()
             self.memo.prune()
         except OSError as error:
-            raise self._cannot_write(error) from error
+            raise cannot_write(self.out, error) from error
         self._first_use = False
         return [self.out / name for name in publication.staged]
+
+    def _store(self, place: str, siblings: Sequence[Path]) -> Store:
+        folders = [folder.absolute() / WORK / place for folder in (self.out, *siblings)]
+        return Store(folders, self.hash, self.times.reused_measurements)
+
+    def _is_empty(self) -> bool:
+        return not (self._work / "cache").exists() and not (self._work / LEDGER).exists()
 
     def _record_exports(self) -> None:
         record = load_export_record(self.out)
@@ -212,12 +207,3 @@ class Workspace:
                 (self._work / name).unlink(missing_ok=True)
             for folder in (self._work, *self._new_folders):
                 folder.rmdir()
-
-    def _cannot_write(self, error: OSError) -> MachineError:
-        return MachineError(f"Cannot write in {self.out}: {error.strerror}. Free some space or choose another --out.")
-
-
-def _adapter(kind: Any) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(kind)

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from pipeline.core.engine import Profile
 from pipeline.core.errors import InputError
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.model import Model, public_model
 from pipeline.core.graph.model_file import save_model
 from pipeline.core.locations import located
 from pipeline.core.output_folder import DEPLOY, MODEL, PLAN, SERVED_MODEL
 from pipeline.core.plan import Plan, save_plan
 from pipeline.core.wording import printable
 from pipeline.release.deployment import Deployment, Interface, save_deployment
-from pipeline.release.privacy import public_model
 from pipeline.served.graph import served_plan
 from pipeline.serving.opening import OpenedRelease
 

@@ -18,7 +18,7 @@ from google.protobuf import text_format
 from pipeline.core.errors import InputError
 from pipeline.core.files import write_atomic
 from pipeline.core.graph.editor import Editor
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.model import Model, public_model
 from pipeline.core.graph.model_file import save_model
 from pipeline.core.locations import is_inside
 from pipeline.core.output_folder import (
@@ -36,7 +36,6 @@ from pipeline.execution.engine_file import read_engine
 from pipeline.release.deployment import Deployment
 from pipeline.release.export_folder import WAITING_SUFFIX, ExportFolder
 from pipeline.release.manifest import load_manifest
-from pipeline.release.privacy import public_model
 from pipeline.served.candidates import PREFIX
 from pipeline.serving import triton_config
 from pipeline.serving.build_script import BUILD_SCRIPT, build_script

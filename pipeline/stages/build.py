@@ -40,7 +40,7 @@ from pipeline.execution.engine_file import why_invalid
 from pipeline.execution.shapes import describe
 from pipeline.qdq.lint.rules import lint
 from pipeline.qdq.read.as_plan import plan_beside, read_plan
-from pipeline.release.storage import duplicate
+from pipeline.release.cache import duplicate
 from pipeline.release.workspace import Workspace
 from pipeline.speed.estimator import batch_of
 from pipeline.speed.gpu import load_gpu

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.core.errors import InputError
-from pipeline.core.files import hash_file, hash_values
+from pipeline.core.files import hash_file, hash_values, scratch_folder
 from pipeline.core.output_folder import MANIFEST, MODEL, SERVED_MODEL
 from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.runner import OnnxRunner
@@ -52,7 +52,7 @@ def _for_triton(release: OpenedRelease, format: str, out: Path, name: str, recip
     conf = recipe.conf if format == "triton-served" and "conf" in recipe.given_options else None
     source = hash_values(format, hash_file(release.folder / MANIFEST), release.deployment.classes, conf)
     gated = ExportOutcome(out, "")
-    with home.staging() as staged:
+    with scratch_folder(home.path) as staged:
         version = TritonVersion(home, staged, source)
         if format == "triton-python":
             note = version.for_python(release)
@@ -92,7 +92,7 @@ def _for_deepstream(release: OpenedRelease, out: Path, recipe: Recipe) -> Export
     view = deepstream_view(own.model, own.deployment.preprocessing, _at_conf(task, recipe))
     server, served_task = view.applied_to(own)
     home = ExportFolder(out, partial(was_exported, release.folder))
-    with home.staging() as staged:
+    with scratch_folder(home.path) as staged:
         stage_deepstream(server, served_task, staged)
         stale = stale_files(home, staged)
         gated = ExportGate(release, view, server, served_task, recipe).judge(staged)

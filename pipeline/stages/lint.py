@@ -90,7 +90,7 @@ def _destination(model_path: Path, out: Path | None) -> Path:
 def _stamped(model: Model) -> Model:
     """Returns the model with its digest in its metadata, by which a later --fix knows the file as its own."""
     bare = _with_stamp(model, None)
-    return _with_stamp(bare, bare.digest)
+    return _with_stamp(bare, bare.exact_digest())
 
 
 def _is_unchanged_repair(path: Path) -> bool:
@@ -98,7 +98,7 @@ def _is_unchanged_repair(path: Path) -> bool:
         model = load_model(path)
     except InputError:
         return False
-    return model.metadata.get(STAMP_KEY) == _with_stamp(model, None).digest
+    return model.metadata.get(STAMP_KEY) == _with_stamp(model, None).exact_digest()
 
 
 def _with_stamp(model: Model, stamp: str | None) -> Model:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.core.errors import InputError
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.model import Model, public_model
 from pipeline.core.graph.model_file import load_model, save_model
 from pipeline.core.memory import release_memory
 from pipeline.core.options import BackendOptions, DataOptions, EngineOptions, SearchBudget, SpeedOptions
@@ -27,11 +27,10 @@ from pipeline.quantization.planner import Planner, PlannerOptions
 from pipeline.quantization.replay import ReplayOptions, replay
 from pipeline.quantization.result import Quantized, missed_budgets
 from pipeline.quantization.sequence import select_passes
-from pipeline.release.privacy import public_model
-from pipeline.release.storage import duplicate
+from pipeline.release.cache import duplicate
 from pipeline.release.workspace import Workspace
 from pipeline.speed.estimator import estimates_for_plan
-from pipeline.stages.calibrate import StatsStore
+from pipeline.stages.calibrate import StatsCollector
 from pipeline.stages.goals import goal_for, goal_to_estimate, precisions_for
 from pipeline.stages.pairing import check_source
 from pipeline.stages.several_gpus import Releases, for_each_gpu, recipes_by_folder
@@ -93,20 +92,22 @@ def _quantize(ws: Workspace, source: Model, recipe: Recipe, calib: Source | None
 
 
 def _from_data(ws: Workspace, source: Model, calib: Source, passes: list[Pass], recipe: Recipe) -> list[str]:
-    store, options, goal = StatsStore(ws, source, recipe), recipe.view(PlannerOptions), goal_for(recipe)
+    collector, options, goal = StatsCollector(ws, source, recipe), recipe.view(PlannerOptions), goal_for(recipe)
     precisions = precisions_for(recipe, goal)
 
     def produce() -> list[str]:
-        state = Planner(source, calib, options, passes, store.collect, ws.memo).plan(goal, precisions)
-        store.save(state.observed.changed_stats)
+        state = Planner(source, calib, options, passes, collector.collect, ws.memo).plan(goal, precisions)
+        collector.save(state.observed.changed_stats)
         model, plan, fitted = state.model, state.plan, state.fitted
         del state  # its statistics and float outputs would add to the peak while the model is written
         release_memory()
         return _write(ws, source, model, plan, fitted)
 
-    views = [view.digest() for view in (*passes, options)]
-    key = [source.digest, calib.fingerprint(), store.origin, views, goal.model_dump(), precisions]
-    return ws.cached("quantize", key, produce)
+    views = [view.digest() for view in (*passes, options, recipe.view(DataOptions))]
+    errors = ws.cached("quantize", [source.digest, calib.fingerprint(), views, goal.model_dump(), precisions], produce)
+    if "quantize" in ws.reused:
+        collector.update_origin()
+    return errors
 
 
 def _write(ws: Workspace, source: Model, model: Model, plan: Plan, fitted: Fitted) -> list[str]:
@@ -124,5 +125,5 @@ def _write(ws: Workspace, source: Model, model: Model, plan: Plan, fitted: Fitte
     if plan.search:
         plan.search.judged = plan.arithmetic_digest()
     save_plan(plan, ws.path(PLAN))
-    save_model(source, ws.path(FLOAT_MODEL))
+    save_model(public_model(source), ws.path(FLOAT_MODEL))
     return [str(finding) for finding in findings if finding.severity == "error"]

@@ -60,7 +60,7 @@ def stage_served(ws: Workspace, job: Verification, deployment: Deployment, recip
     if engine and why_cannot_execute(engine, options) is None:
         return produce()  # never reused: the driver and the GPU are inputs too
     builder = deployment.engine and machine.builder_fingerprint(deployment.engine.backend)
-    inputs = [key, deployment.model_dump_json(), builder, job.calib and job.calib.fingerprint()]
+    inputs = [key, deployment.model_dump_json(exclude={"name"}), builder, job.calib and job.calib.fingerprint()]
     return ws.cached("served", inputs, produce, Served)
 
 

@@ -1,5 +1,6 @@
 """The verify stage: measure, judge, and stage the reports and the manifest."""
 
+import difflib
 import platform
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -56,6 +57,7 @@ from pipeline.verify.findings import Diagnosis
 from pipeline.verify.gate.remedies import Invocation, follow_up, next_step
 from pipeline.verify.gate.verdict import apply_gate, blame_engine, has_diverged
 from pipeline.verify.gather import gather_findings
+from pipeline.verify.measure.evaluation import Evaluation
 from pipeline.verify.report.ci import junit_xml, markdown_summary
 from pipeline.verify.report.schema import Report, load_report
 from pipeline.verify.verification import Accuracy, Inspection, MeasureOptions, Verification
@@ -166,7 +168,7 @@ def _verify(
         write_server_report(public_report(on_server, paths), ws.path(SERVER_REPORT), ws.path(SERVER_HTML))
     if report.passed:
         with ws.times.of("verify"):
-            served = stage_served(ws, job, deployment, recipe, _measurement_key(job, recipe))
+            served = stage_served(ws, job, deployment, recipe, _measurement_key(job))
         deployment.served = served.interface
         report.checks += served.checks
     save_deployment(deployment, ws.path(DEPLOY))
@@ -194,7 +196,7 @@ def _judge(
 ) -> tuple[Report, Accuracy]:
     baseline, limits = _load_baseline(recipe), recipe.view(GateLimits)
     ws.add_inputs(recipe.baseline)
-    key = _measurement_key(job, recipe)
+    key = _measurement_key(job)
     engine, engine_options = job.candidate.engine_path, recipe.view(EngineOptions)
     why_not_executed = why_cannot_execute(engine, engine_options) if engine else None
     if engine and why_not_executed is None:
@@ -205,6 +207,8 @@ def _judge(
         accuracy = ws.cached(
             "verify", [key, job.on_integer_kernels and platform.node()], job.simulate, Accuracy, private=True
         )
+        if "verify" in ws.reused:
+            accuracy.evaluation = _with_todays_images(accuracy.evaluation, job.val)
     calib = job.calib and [job.calib.fingerprint(), job.calib.sample_names(), job.calib.skipped]
     speed, plan = recipe.view(SpeedOptions), job.candidate.plan
     goal = goal_to_estimate(recipe, plan)
@@ -222,10 +226,28 @@ def _judge(
     if report.diagnosis is None and has_diverged(report):
         evaluation = accuracy.simulation or accuracy.evaluation
         diagnose = partial(job.diagnose, evaluation)
-        report.diagnosis = ws.cached("diagnose", [key, evaluation.model_dump_json()], diagnose, Diagnosis)
+        report.diagnosis = ws.cached(
+            "diagnose",
+            [key, evaluation.model_dump_json(exclude={"worst": {"__all__": {"image"}}})],
+            diagnose,
+            Diagnosis,
+        )
     report.next_step = next_step(report, plan if job.candidate.own else None, call)
     report.follow_up = follow_up(report, call)
     return report, accuracy
+
+
+def _with_todays_images(evaluation: Evaluation, val: Source) -> Evaluation:
+    """Points the worst samples of an earlier run to their images, whose folder may have moved since."""
+    names, worst = val.sample_names(), []
+    for sample in evaluation.worst:
+        if sample.image:
+            namesakes = val.subset([index for index, name in enumerate(names) if name == sample.name])
+            images = [str(each.image) for batch in namesakes for each in batch.samples]
+            [image] = difflib.get_close_matches(sample.image, images, 1, cutoff=0)
+            sample = sample.model_copy(update={"image": image})
+        worst.append(sample)
+    return evaluation.model_copy(update={"worst": tuple(worst)})
 
 
 def _deployment(ws: Workspace, job: Verification, accuracy: Accuracy, report: Report) -> Deployment:
@@ -256,11 +278,10 @@ def _deployment(ws: Workspace, job: Verification, accuracy: Accuracy, report: Re
     return deployment
 
 
-def _measurement_key(job: Verification, recipe: Recipe) -> list[object]:
+def _measurement_key(job: Verification) -> list[object]:
     """Returns all that the measurements depend on. The gate's limits are not part of it."""
     candidate = job.candidate
-    places = [path and path.resolve() for path in (recipe.val or recipe.calib, recipe.images)]  # of the worst samples
-    data = [job.val.fingerprint(), job.val.sample_names(), places]
+    data = [job.val.fingerprint(), job.val.sample_names()]
     models = [job.float_model.digest, candidate.model and candidate.model.digest, candidate.own]
     return [data, models, sorted(job.equalized_tensors), job.target.model_dump_json(), job.options.digest()]
 

@@ -75,14 +75,16 @@ def test_a_change_redoes_only_what_it_changes_with_a_fresh_runs_result(tmp_path,
 
 def test_a_damaged_measurement_is_made_again_and_old_ones_go(tmp_path):
     job = Job(small_cnn(), tmp_path)
-    wanted, stored = files(job.quantize(**LOOSE)), next(tmp_path.glob("out/*/cache/measurements"))
-    paths = list(stored.iterdir())
-    for path in paths:
+    wanted, stored = files(job.quantize(**LOOSE)), next(tmp_path.glob("out/*/cache/entries"))
+    fits = list(stored.glob("layer fit-*"))
+    intact = fits[0].read_bytes()
+    for path in stored.iterdir():
         path.write_bytes(path.read_bytes().replace(b'"value": ', b'"value":-'))
-    for number in range(2 * len(paths)):
-        (stored / str(number)).touch()
+    for number in range(2 * len(fits)):
+        (stored / f"layer fit-{number}").write_bytes(intact)
     again = job.quantize(**LOOSE | {"min_sqnr": -1})
-    assert (files(again), again.times.reused_measurements, len(list(stored.iterdir()))) == (wanted, {}, 2 * len(paths))
+    assert (files(again), again.times.reused_measurements) == (wanted, {})
+    assert len(list(stored.glob("layer fit-*"))) == 2 * len(fits) == 8
 
 
 def test_tight_disk_and_memory_budgets_change_no_result(tmp_path, monkeypatch):

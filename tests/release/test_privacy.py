@@ -8,8 +8,10 @@ from pathlib import Path
 import onnx
 import pytest
 
-from pipeline import load, run, verify_model
+from pipeline import load, quantize, run, verify_model
 from pipeline.cli import execute
+from pipeline.core.graph.model import public_model
+from pipeline.core.graph.model_file import load_model
 from pipeline.core.locations import path_remover, recorded_path
 from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.demo.dataset import write_demo
@@ -25,10 +27,10 @@ pytestmark = pytest.mark.usefixtures("few_resamples")
 
 
 def leaks(*folders):
-    """Returns what the files give away. The float model is the user's own file, and is copied as it is."""
+    """Returns what the files give away."""
     found = []
     for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
-        if ".trt-pipeline" not in path.parts and path.name != "model.float.onnx":
+        if ".trt-pipeline" not in path.parts:
             content = zipfile.ZipFile(path).read("header.json") if path.suffix == ".npz" else path.read_bytes()
             found += [(path.name, mark) for mark in MARKS if mark in content]
     return found
@@ -39,6 +41,9 @@ def test_a_release_and_its_exports_hold_no_photo_and_no_path(tmp_path, monkeypat
     proto = onnx.load(model)
     proto.metadata_props.add(key="description", value=f"trained on {tmp_path}/my secret/data.yaml")
     proto.graph.node[0].doc_string = f'File "{tmp_path}/secret/net.py", line 3'
+    proto.metadata_props.add(key="args", value=str({"data": f"{tmp_path}/secret/data.yaml", "batch": 1}))
+    proto.graph.metadata_props.add(key="source", value=f"{tmp_path}/secret/net.py")
+    proto.graph.input[0].doc_string = f"See {tmp_path}/secret"
     onnx.save(proto, model)
     (rule := model.with_name("rule.py")).write_text("class Max:\n def threshold(self, _, stats): return stats.amax")
     out = tmp_path / "out"
@@ -60,6 +65,38 @@ def test_a_release_and_its_exports_hold_no_photo_and_no_path(tmp_path, monkeypat
 
     assert execute(["quantize", str(model), "--calib", str(data), "--effort", "fast", "--out", str(out)]) == 0
     assert not (out / SAMPLES_PAGE).exists()  # it went with its verdict
+
+
+def test_the_float_models_copy_stands_for_the_model_that_it_was_made_from(tmp_path):
+    net = small_cnn()
+    model, feeds, out = net.save(tmp_path / "m.onnx"), net.save_feeds(tmp_path / "feeds", 4), tmp_path / "out"
+    proto = onnx.load(model)
+    proto.graph.node[0].doc_string = 'File "/home/secret/net.py", line 3'
+    onnx.save(proto, model)
+    assert not run(model, calib=feeds, val=feeds, effort="fast", min_sqnr=90, backend="simulate", out=out).passed
+    assert verify_model(model, out / "model.int8.onnx", val=feeds, min_sqnr=10, out=out).passed
+    older = json.loads((out / "plan.json").read_text()) | {"model_digest": load_model(model).exact_digest()}
+    (out / "older.json").write_text(json.dumps(older))
+    for source, plan in ((model, "plan.json"), (out / "model.float.onnx", "plan.json"), (model, "older.json")):
+        quantize(source, plan=out / plan, out=tmp_path / "again")
+        assert (tmp_path / "again/model.int8.onnx").read_bytes() == (out / "model.int8.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("given", "public"),
+    [
+        ("{'data': '/data/ann/coco.yaml', 'half': False}", "{'data': '.../coco.yaml', 'half': False}"),
+        (str({"data": r"C:\Users\ann\sets\cats"}), "{'data': '.../cats'}"),
+        ("{0: '/m/01g317', 1: 'cat/dog', 2: '/c/en/dog'}", None),
+        (str(list("./\\'a")), None),
+        ('{"/model.0/conv/Conv_output_0": 3.5}', None),
+        ("https://example.com/home/docs/a.json", None),
+    ],
+)
+def test_metadata_loses_its_folders_and_nothing_else(given, public):
+    model = small_cnn().model()
+    model.proto.metadata_props.add(key="notes", value=given)
+    assert public_model(model).metadata["notes"] == (public or given)
 
 
 def test_a_failed_verdict_gives_the_whole_command_only_to_its_caller(tmp_path):

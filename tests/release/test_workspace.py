@@ -15,7 +15,7 @@ import pytest
 
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import hash_file, write_atomic
-from pipeline.release import cache, storage
+from pipeline.release import cache
 from pipeline.release.workspace import Workspace
 
 MADE = ("model.int8.onnx", "plan.json", "plan.npz", "model.engine")
@@ -69,7 +69,10 @@ def test_a_stage_is_reused_only_under_the_same_key_code_and_libraries(tmp_path, 
 
 
 @pytest.mark.parametrize("part", ["files", "entries"])
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text(path.read_text().replace("a", "b"))])
+@pytest.mark.parametrize(
+    "damage",
+    [Path.unlink, lambda path: path.write_bytes(path.read_bytes().replace(b'"a"', b'"b"').replace(b" a", b" b"))],
+)
 def test_a_damaged_cache_is_not_used(tmp_path, part, damage):
     release(tmp_path, "a")
     for path in (tmp_path / ".trt-pipeline" / "cache" / part).iterdir():
@@ -79,7 +82,7 @@ def test_a_damaged_cache_is_not_used(tmp_path, part, damage):
 
 
 def test_large_files_are_linked_and_an_edit_of_one_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "LARGE_BYTES", 1)
+    monkeypatch.setattr(cache, "LARGE_BYTES", 1)
     release(tmp_path, "a")
     assert (tmp_path / "model.int8.onnx").stat().st_nlink == 2
     (tmp_path / "model.int8.onnx").write_text("edited in place")
@@ -101,6 +104,16 @@ def test_old_entries_are_pruned(tmp_path):
     for tag in "abcde":
         release(tmp_path, tag)
     assert len(list((tmp_path / ".trt-pipeline" / "cache" / "files").iterdir())) == 2 * len(MADE)
+
+
+def test_an_entry_under_another_key_is_not_used(tmp_path):
+    entries = tmp_path / ".trt-pipeline" / "cache" / "entries"
+    release(tmp_path, "a")
+    [first] = entries.iterdir()
+    release(tmp_path, "b")
+    [second] = set(entries.iterdir()) - {first}
+    shutil.copyfile(second, first)
+    assert (release(tmp_path, "a").reused, whole(tmp_path)) == ([], "a")
 
 
 def test_a_failed_run_keeps_the_last_good_release_and_names_no_engine(tmp_path):
@@ -268,7 +281,7 @@ def test_a_full_disk_at_any_write_leaves_a_whole_release(tmp_path, monkeypatch):
             release(out, "new", passed=False)
             break
         assert (whole(out) or whole(out / "last-good")) == "good"
-        assert not list(out.rglob("*.partial"))
+        assert not list(out.rglob(".partial*"))
     assert failing > 20
 
 

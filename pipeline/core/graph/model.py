@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,15 +11,24 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, all_graphs, reads
+from pipeline.core.locations import ELSEWHERE
 from pipeline.core.samples import Arrays
 
 # Shape inference and ONNX Runtime need the values of shapes, axes and the like inside the graph.
 # The size is a chosen bound, far above that of any such tensor.
 INLINE_BYTES = 4096
 HUGE_WEIGHT_COUNT = 1 << 28  # 1 GiB in FP32; a chosen bound above which memory matters more than speed
+# The folders of an absolute path. Other metadata may hold characters, class names such as /m/01g317 and node names,
+# so there a path counts only if it starts in a home folder or ends in the kind of file that training reads.
+_PATH_START = r"""(?<![^\s"'(=])(?:[A-Za-z]:)?[/\\]"""
+_TRAINING_FILE = r"[\w.-]+\.(?:ya?ml|json|txt|csv|py|pth?|ckpt|safetensors|onnx|h5)\b"
+FOLDERS_IN_PROSE = re.compile(_PATH_START + r"""(?=\S)[^"'\n]*[/\\]""")
+FOLDERS_IN_DATA = re.compile(
+    _PATH_START + rf"(?:\\?(?:home|Users)[/\\]+(?:[\w. @-]+[/\\]+)+|\\?(?:[\w. @-]+[/\\]+)+(?={_TRAINING_FILE}))"
+)
 
 
 @dataclass(frozen=True)
@@ -159,7 +169,11 @@ class Model:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the graph and the weights, independent of how the file stored them."""
+        """A hash of the graph and the weights, however the file stored them. Its `public_model` has the same."""
+        return hash_arrays(self.weights, public_model(self).proto.SerializeToString(deterministic=True))
+
+    def exact_digest(self) -> str:
+        """Returns a hash that also covers the exporter's notes, as the digest in older records does."""
         return hash_arrays(self.weights, self.proto.SerializeToString(deterministic=True))
 
     @cached_property
@@ -237,6 +251,29 @@ class Model:
         )
         used = dict.fromkeys([*(name for node in nodes for name in reads(node)), *wanted])
         return Model(proto, {name: self.weights[name] for name in used if name in self.weights}, self.label)
+
+
+def public_model(model: Model) -> Model:
+    """Returns the model without the paths that exporters leave: nodes' stack traces, and where it was trained."""
+    proto = ModelProto()
+    proto.CopyFrom(model.proto)
+    for graph in all_graphs(proto.graph):
+        _shorten_paths(graph)
+        graph.ClearField("metadata_props")
+        for described in (*graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+            described.ClearField("doc_string")
+            described.ClearField("metadata_props")
+    _shorten_paths(proto)
+    for entry in proto.metadata_props:
+        folders = FOLDERS_IN_PROSE if entry.key == "description" else FOLDERS_IN_DATA
+        if isinstance(entry.value, str) and folders.search(entry.value):
+            entry.value = folders.sub(f"{ELSEWHERE}/", entry.value)
+    return Model(proto, model.weights, model.label)
+
+
+def _shorten_paths(described: ModelProto | GraphProto) -> None:
+    if described.doc_string and isinstance(described.doc_string, str):  # protobuf gives bytes for what is not UTF-8
+        described.doc_string = FOLDERS_IN_PROSE.sub(f"{ELSEWHERE}/", described.doc_string)
 
 
 def is_inline(array: np.ndarray) -> bool:

@@ -9,6 +9,7 @@ from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
 QDQ_OPS = (Q, DQ)
+TYPE_RANGES = {"int8": (-128, 127), "uint8": (0, 255), "fp8": (-448, 448)}  # of the codes that a Q writes
 NMS = "NonMaxSuppression"
 
 # Layers: the operators that hold multiply-adds.

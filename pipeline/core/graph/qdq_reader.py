@@ -11,9 +11,8 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from pipeline.core.graph.model import Model, Specs, TensorSpec
 from pipeline.core.graph.nodes import attribute, optional_input, reads, subgraphs
-from pipeline.core.graph.operators import DATA_MOVEMENT_OPS, DQ, IDENTITY_OPS, Q, weight_axis
+from pipeline.core.graph.operators import DATA_MOVEMENT_OPS, DQ, IDENTITY_OPS, TYPE_RANGES, Q, weight_axis
 from pipeline.core.graph.traversal import computed_from_constants
-from pipeline.core.target import TYPE_RANGES
 
 CODE_RANGES = {
     "int8": TYPE_RANGES["int8"],

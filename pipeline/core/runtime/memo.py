@@ -14,7 +14,7 @@ class Measurement(NamedTuple):
 
 
 class Memo:
-    """Remembers nothing; the output folder's cache overrides `load` and `store`.
+    """Remembers nothing; the output folder's `Store` overrides `load` and `store`.
 
     `kind` names a measurement in summaries. `key` is JSON-like, and must cover all that the measurement reads.
     """

@@ -10,9 +10,8 @@ from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute, optional_input
-from pipeline.core.graph.operators import WEIGHTED_OPS
+from pipeline.core.graph.operators import TYPE_RANGES, WEIGHTED_OPS
 from pipeline.core.plan import Plan, Quantizer
-from pipeline.core.target import TYPE_RANGES
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.grid import CODE_TYPES, Grid
 from pipeline.qdq.offsets import per_im2col_row, subtract_offsets
