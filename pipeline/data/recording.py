@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128
 
 from pipeline.core.graph.model import hash_arrays
 from pipeline.core.runtime.runner import Runner
@@ -19,6 +20,7 @@ class Recording:
 
     def __init__(self, most_bytes: float = RECORDED_BYTES) -> None:
         self._most_bytes, self._size, self._lock = most_bytes, 0, threading.Lock()
+        self.is_closed = False  # it takes no more: it is full, or nothing more would be read again
         self._stored: dict[Hashable, dict[str, StoredArray]] = {}
         self._idle: list[Spool] = []  # a file for each thread that writes at once, so that none waits
 
@@ -34,7 +36,9 @@ class Recording:
             return
         size = sum(array.nbytes for array in arrays.values())
         with self._lock:
-            if key in self._stored or self._size + size > self._most_bytes:
+            if self._size + size > self._most_bytes:
+                self.is_closed = True
+            if self.is_closed or key in self._stored:
                 return
             self._size += size
             spool = self._idle.pop() if self._idle else Spool("the model's results")
@@ -48,42 +52,27 @@ class Recording:
 
 
 class RecordedRunner:
-    """A runner that runs each distinct feed once."""
+    """A runner that runs each distinct feed once, as far as the recording has room."""
 
     def __init__(self, runner: Runner) -> None:
-        self.label, self._runner, self._recording = runner.label, runner, Recording()
+        self.label, self.recording, self._runner = runner.label, Recording(), runner
 
     def keep(self, feed: Arrays, outputs: Arrays) -> None:
         """Records outputs that were computed elsewhere."""
-        self._recording.keep(hash_arrays(feed), outputs)
+        self.recording.keep(_key(feed), outputs)
 
     def infer(self, feed: Arrays, names: Iterable[str] | None = None) -> Arrays:
         """Returns the named outputs, or all."""
-        key = hash_arrays(feed)
-        if key in self._recording:
-            return self._recording.read(key, names)
+        key = _key(feed)
+        if key in self.recording:
+            return self.recording.read(key, names)
         outputs = self._runner.infer(feed)
-        self._recording.keep(key, outputs)
-        return outputs if names is None else {name: outputs[name] for name in names}
+        self.recording.keep(key, outputs)
+        if names is None:
+            return outputs
+        return {name: outputs[name] for name in names}
 
 
-class PrefetchingRunner:
-    """A runner that can be given feeds ahead of time, while the machine waits for something else."""
-
-    def __init__(self, runner: Runner) -> None:
-        self.label, self._runner, self._recording = runner.label, runner, Recording()
-        self._waiting: set[str] = set()
-
-    def prefetch(self, feed: Arrays) -> bool:
-        """Runs a feed for a later `infer`, and returns whether there was room for its outputs."""
-        key = hash_arrays(feed)
-        self._recording.keep(key, self._runner.infer(feed))
-        if key in self._recording:
-            self._waiting.add(key)
-        return key in self._recording
-
-    def infer(self, feed: Arrays) -> Arrays:
-        if self._waiting and (key := hash_arrays(feed)) in self._waiting:
-            self._waiting.discard(key)
-            return self._recording.read(key)
-        return self._runner.infer(feed)
+def _key(feed: Arrays) -> str:
+    # SHA-256 of an image would take a twentieth of a small model's own time, and this key is never stored.
+    return hash_arrays(feed, algorithm=xxh3_128)

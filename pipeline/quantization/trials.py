@@ -42,7 +42,7 @@ class Simulator:
 
     def runner(self, model: Model) -> OnnxRunner:
         """Returns a runner that rounds as an engine would."""
-        rounding = with_fp16_rounding(model)
+        rounding = with_fp16_rounding(model, before_quantizers=False)
         simulated = with_integer_arithmetic(rounding) if self.on_integers else rounding
         return OnnxRunner(simulated, device=self.compute.device)
 

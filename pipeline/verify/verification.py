@@ -28,7 +28,7 @@ from pipeline.core.samples import Source
 from pipeline.core.speed_records import Goal, TimeEstimate
 from pipeline.core.target import Target, load_target
 from pipeline.core.wording import counted
-from pipeline.data.recording import PrefetchingRunner
+from pipeline.data.recording import RecordedRunner
 from pipeline.qdq.lint.rules import lint
 from pipeline.qdq.offsets import restoring_outputs
 from pipeline.qdq.read.as_plan import read_plan
@@ -109,17 +109,20 @@ class Verification:
         # On the GPU it would disturb the builder's timing of its kernels.
         if self.simulated is None or compute.scheduler or compute.device != "cpu" or self.on_integer_kernels:
             return
-        runners = PrefetchingRunner(self._float_runner), PrefetchingRunner(self.simulator(self.simulated))
+        runners = RecordedRunner(self._float_runner), RecordedRunner(self.simulator(self.simulated))
         self._prefetched = runners
 
-        def run(index: int) -> bool:
+        def run(index: int) -> None:
             feed = self.val.batch(index).feed
-            return all(runner.prefetch(feed) for runner in runners)
+            for runner in runners:
+                runner.infer(feed)
 
         with suppress(InputError):  # the evaluation meets it again, after any error of the build
-            for has_room in in_order(run, range(self.val.batch_count)):
-                if should_stop() or not has_room:
+            for _ in in_order(run, range(self.val.batch_count)):
+                if should_stop() or any(runner.recording.is_closed for runner in runners):
                     break
+        for runner in runners:
+            runner.recording.is_closed = True
 
     def simulate(self, metric: Any = None) -> Accuracy:
         """Evaluates the candidate's ONNX model on ONNX Runtime."""

@@ -15,7 +15,7 @@ from pipeline.core.options import Compute
 from pipeline.core.runtime import progress, runner
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.runtime.shapes import specs_for
-from pipeline.data.recording import PrefetchingRunner, Recording
+from pipeline.data.recording import RecordedRunner, Recording
 from pipeline.qdq.write import integer_arithmetic
 from pipeline.qdq.write.integer_arithmetic import GEMM, with_integer_arithmetic
 from pipeline.quantization.checkpoints import Checkpoints
@@ -156,11 +156,12 @@ def test_trials_on_integers_judge_as_those_in_float(tmp_path, monkeypatch, float
     assert 1 - on_integers == pytest.approx(1 - in_float, rel=0.05)
 
 
-def test_what_was_prefetched_is_not_run_again():
+def test_a_closed_recording_gives_what_it_has_and_takes_no_more():
     made = Made(lambda number: {"y": np.full((1, 2), number)})
-    ahead, feeds = PrefetchingRunner(made), [{"x": np.full((1, 1, 1, 1), number)} for number in range(3)]
-    assert ahead.prefetch(feeds[1])
-    assert ([ahead.infer(feed)["y"][0, 0] for feed in feeds], made.calls) == ([0, 1, 2], 3)
+    ahead, feeds = RecordedRunner(made), [{"x": np.full((1, 1, 1, 1), number)} for number in (1, 0, 1, 0)]
+    ahead.infer(feeds[0])
+    ahead.recording.is_closed = True
+    assert ([ahead.infer(feed)["y"][0, 0] for feed in feeds], made.calls) == ([1, 0, 1, 0], 3)
 
 
 def test_a_recording_keeps_to_its_budget():

@@ -4,7 +4,7 @@ import ast
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -286,10 +286,10 @@ def raw_bytes(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def hash_arrays(arrays: Arrays, prefix: bytes = b"") -> str:
+def hash_arrays(arrays: Arrays, prefix: bytes = b"", algorithm: Callable[[bytes], Any] = hashlib.sha256) -> str:
     """Returns a hash of the arrays' names, types, shapes and values, in any order."""
-    digest = hashlib.sha256(prefix)
+    digest = algorithm(prefix)
     for name, array in sorted(arrays.items()):
         digest.update(f"{name}{array.dtype}{array.shape}".encode())
         digest.update(str(array.tolist()).encode() if array.dtype.hasobject else raw_bytes(array))
-    return digest.hexdigest()
+    return str(digest.hexdigest())

@@ -22,6 +22,7 @@ from pipeline.core.runtime.runner import OnnxRunner
 
 GEMM, DOMAIN = "MatMulIntegerToFloat", "com.microsoft"
 UNSIGNED_ZERO = 128  # the GEMM takes activations as UINT8
+FEWEST_CHANNELS = 5  # measured: im2col of an image copies so few bytes at a time that a float Conv is quicker
 END = np.iinfo(np.int64).max
 
 
@@ -75,7 +76,8 @@ def _quantized_layer(model: Model, node: NodeProto) -> Layer | None:
         return None
     if node.op_type == "Conv":  # without VNNI, im2col costs more than the integers save
         is_plain = array.ndim == 4 and layer.groups == 1 and attribute(node, "auto_pad", "NOTSET") == "NOTSET"
-        return layer if is_plain and signed_weights_are_exact() else None
+        is_worth_it = is_plain and array.shape[1] >= FEWEST_CHANNELS
+        return layer if is_worth_it and signed_weights_are_exact() else None
     is_plain = attribute(node, "alpha", 1.0) == attribute(node, "beta", 1.0) == 1 and not attribute(node, "transA", 0)
     return layer if is_plain and array.ndim == 2 else None
 
