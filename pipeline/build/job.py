@@ -12,7 +12,7 @@ from pipeline.build import builder, dla
 from pipeline.build.backend_choice import compute_capabilities
 from pipeline.build.request import Dla, Request
 from pipeline.build.runners import open_runner
-from pipeline.calibrators.trt_cache import cache_text
+from pipeline.calibrators.threshold_file import cache_text
 from pipeline.core.destination import timing_cache_copy
 from pipeline.core.engine import BACKEND_TITLES, Backend, BuildResult, Profile
 from pipeline.core.errors import MachineError

@@ -54,6 +54,16 @@ def observe(model: Model, channel_axes: Mapping[str, int | None], source: Source
     return observer(model, channel_axes, compute)(source)
 
 
+def observe_parts(model: Model, parts: list[Observation], listener: Listener | None, compute: Compute) -> list[Stats]:
+    """Returns the statistics of each part that has samples."""
+    axes, found = channel_axes_of(model), []
+    for part in parts:
+        if len(part.data):
+            wanted = {name: axes.get(name) for name in part.tensors}
+            found.append(observer(model, wanted, compute, listener)(part.data))
+    return found
+
+
 def observer(
     model: Model, channel_axes: Mapping[str, int | None], compute: Compute, listener: Listener | None = None
 ) -> Callable[[Source], Stats]:

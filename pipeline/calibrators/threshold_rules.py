@@ -1,16 +1,22 @@
 """From a tensor's statistics to its threshold: the largest magnitude that quantization keeps."""
 
+import math
 from typing import Protocol
 
 import numpy as np
 
+from pipeline.core.errors import InputError
+from pipeline.core.options import ThresholdRule
+from pipeline.core.plan import Quantizer
+from pipeline.core.recipe import Override
+from pipeline.core.runtime.user_code import load_named, running_user_code
 from pipeline.core.stats import TensorStats
 from pipeline.core.target import Scheme
 
 KL_BINS, KL_LEVELS = 2048, 128  # as in the entropy calibrator of NVIDIA's pytorch-quantization
 CANDIDATE_RATIOS = np.geomspace(1, 2.0**-16, 16 * 16 + 1)  # threshold / amax; a chosen grid, 16 octaves in 4% steps
 # By judgement: clipping cuts the strongest activations, so it harms more than rounding noise of the same energy.
-DEFAULT_CLIP_WEIGHT = 16.0
+DEFAULT_CLIPPING_PENALTY = 16.0
 FP8_SMALLEST_STEP = 2.0**-9  # E4M3's smallest subnormal
 FP8_RELATIVE_STEP = 2.0**-3.5  # three mantissa bits, averaged over an octave
 
@@ -46,19 +52,19 @@ def scale_for(stats: TensorStats, scheme: Scheme, thresholds: np.ndarray) -> np.
     return span / (scheme.qmax - scheme.qmin)
 
 
-def mse_threshold(stats: TensorStats, scheme: Scheme, clip_weight: float = 1.0) -> float:
-    """Returns the threshold that minimizes rounding noise plus `clip_weight` times the squared clipping error."""
+def mse_threshold(stats: TensorStats, scheme: Scheme, clipping_penalty: float = 1.0) -> float:
+    """Returns the threshold that minimizes rounding noise plus `clipping_penalty` times the squared clipping error."""
     if stats.amax == 0:
         return 0.0
     candidates = stats.amax * CANDIDATE_RATIOS
-    errors = squared_error(stats, scheme, candidates, scale_for(stats, scheme, candidates), clip_weight)
+    errors = squared_error(stats, scheme, candidates, scale_for(stats, scheme, candidates), clipping_penalty)
     return float(candidates[np.argmin(errors)])
 
 
 def squared_error(
-    stats: TensorStats, scheme: Scheme, limits: np.ndarray, steps: np.ndarray, clip_weight: float
+    stats: TensorStats, scheme: Scheme, limits: np.ndarray, steps: np.ndarray, clipping_penalty: float
 ) -> np.ndarray:
-    """Returns rounding noise plus `clip_weight` times the squared clipping error, for each limit and its step."""
+    """Returns rounding noise plus `clipping_penalty` times the squared clipping error, for each limit and its step."""
     magnitudes, counts = stats.magnitudes()
     # The sums of 1, |x| and x^2 from each bin upward.
     count, first, second = (
@@ -72,7 +78,7 @@ def squared_error(
     # A value far below one step rounds to zero, and its error is the value itself.
     small = np.minimum(np.searchsorted(magnitudes, steps / np.sqrt(12)), kept)
     rounding = second[0] - second[small] + (count[small] - count[kept]) * steps**2 / 12
-    return rounding + clip_weight * clipping
+    return rounding + clipping_penalty * clipping
 
 
 def _entropy(stats: TensorStats) -> float:
@@ -108,3 +114,39 @@ def _linear_histogram(stats: TensorStats) -> np.ndarray:
 
 def _log(values: np.ndarray) -> np.ndarray:
     return np.log(np.where(values > 0, values, 1))
+
+
+def is_user_specified(override: Override | None, rule: ThresholdRule) -> bool:
+    """Whether the user set a threshold, method or calibrator, in the override or in the recipe."""
+    override = override or Override()
+    in_override = any((override.threshold, override.method, override.percentile, override.calibrator))
+    return in_override or any((rule.method, rule.calibrator))
+
+
+def chosen_threshold(
+    quantizer: Quantizer, stats: TensorStats, override: Override | None, rule: ThresholdRule
+) -> tuple[float, str]:
+    """Returns the quantizer's threshold, and the name of the rule that gave it. An override takes precedence."""
+    override = override or Override()
+    override_method = override.method or ("percentile" if override.percentile else None)
+    if override.threshold:
+        return override.threshold, "override"
+    recipe_calibrator = None if override_method else rule.calibrator
+    if calibrator := override.calibrator or recipe_calibrator:
+        return _run_calibrator(calibrator, quantizer.tensors[0], stats), "calibrator"
+    # FP8's error is relative to the value, so clipping gains it nothing.
+    default_method = "max" if quantizer.scheme.dtype == "fp8" else None
+    if method := override_method or rule.method or default_method:
+        return threshold(stats, method, quantizer.scheme, override.percentile or rule.percentile), method
+    return mse_threshold(stats, quantizer.scheme, DEFAULT_CLIPPING_PENALTY), "weighted mse"
+
+
+def _run_calibrator(reference: object, tensor: str, stats: TensorStats) -> float:
+    """Returns the threshold that the user's calibrator gives, after validating it."""
+    loaded = load_named(reference, "calibrator")
+    with running_user_code(f"The calibrator failed on {tensor!r}", "It needs a method threshold(name, stats)."):
+        calibrator: Calibrator = loaded() if isinstance(loaded, type) else loaded
+        value = float(calibrator.threshold(tensor, stats))
+    if not (math.isfinite(value) and (value > 0 or stats.amax == 0)):
+        raise InputError(f"The calibrator gave {value} for {tensor!r}. Return a finite, positive threshold.")
+    return value

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from pipeline.calibrators.rule_choice import chosen_threshold
+from pipeline.calibrators.threshold_rules import chosen_threshold
 from pipeline.core.errors import InputError
 from pipeline.core.files import write_atomic
 from pipeline.core.formats import Record, load_record

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -15,15 +15,16 @@ from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.memory import release_memory
 from pipeline.core.options import Compute, TaskHints
 from pipeline.core.plan import Plan
-from pipeline.core.runtime.memo import Memo
+from pipeline.core.runtime.memo import Measurement, Memo
+from pipeline.core.runtime.parallel import over_cluster
+from pipeline.core.runtime.progress import track
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.samples import Source
 from pipeline.data.recording import RecordedRunner
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.render import as_computed, render
-from pipeline.quantization.checkpoints import Checkpoints
-from pipeline.quantization.trials import TRIAL, Simulator
+from pipeline.quantization.simulator import FloatActivations, Simulator
 from pipeline.tasks.outputs.selections import outputs_before_selection
 from pipeline.tasks.recognition.decide import task_for
 from pipeline.tasks.task import Task
@@ -35,6 +36,8 @@ PROBE_MACS, FEWEST_PROBE_SAMPLES, MOST_PROBE_SAMPLES = 4e9, 12, 64
 MOST_JUDGED_SAMPLES = 512  # chosen: the standard error is then a few percent of the loss, and more only costs time
 # From this many multiply-adds a layer, integer GEMMs save more than their further nodes cost. Measured roughly.
 INTEGER_MACS = 5e6
+TRIAL = "trial"  # what summaries call a simulation that was reused
+T = TypeVar("T")
 
 
 @dataclass
@@ -115,8 +118,8 @@ class Evaluator:
     def simulator_from(self, base: Model, samples: int) -> Simulator:
         """Returns a simulator for trials that leave the first layers of this float model as they are."""
         batches = self.data.spread(samples).batch_count
-        checkpoints = Checkpoints(self.simulator.judged_part(base), self.macs, self.specs, batches, self.compute)
-        return replace(self.simulator, checkpoints=checkpoints)
+        activations = FloatActivations(self.simulator.judged_part(base), self.macs, self.specs, batches, self.compute)
+        return replace(self.simulator, activations=activations)
 
     def trial_key(self, name: object, plan: Plan, *fits: Fitted) -> list[object]:
         """Returns all that a simulation of this plan reads."""
@@ -140,3 +143,28 @@ class Evaluator:
         """Drops the feeds that the probe judge holds."""
         vars(self).pop("probe_judge", None)
         release_memory()
+
+
+@dataclass
+class Trials(Generic[T]):
+    """Runs a trial on items, unless its result is remembered. `reads` covers all that it reads besides the item."""
+
+    make_trial: Callable[[], Callable[[T], Any]]  # only called if there is anything to run
+    reads: object
+    memo: Memo
+    compute: Compute
+
+    def run(self, items: Sequence[T], label: str) -> list[Any]:
+        """Returns each item's result, as JSON values."""
+        known = {item: self.memo.load(TRIAL, [self.reads, item]) for item in items}
+        results = {item: found.value for item, found in known.items() if found is not None}
+        if missing := [item for item in known if item not in results]:
+            running = over_cluster(self._trial, missing, self.compute.scheduler if len(missing) > 1 else None)
+            for item, result in zip(missing, track(running, label, len(missing)), strict=True):
+                self.memo.store(TRIAL, [self.reads, item], Measurement(result, {}))
+                results[item] = result
+        return [results[item] for item in items]
+
+    @cached_property
+    def _trial(self) -> Callable[[T], Any]:
+        return self.make_trial()

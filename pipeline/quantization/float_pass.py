@@ -1,13 +1,144 @@
-"""The float model's one run over the calibration data. It gives the statistics, and all that later passes need too."""
+"""The float model's one run over the calibration data. Besides the statistics it gives the reference outputs, and
+samples of what each layer reads, which wait on disk until the layer is fitted.
+"""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 
-from pipeline.core.graph.model import Model
+import numpy as np
+
+from pipeline.core.graph.layer import Layer
+from pipeline.core.graph.model import Model, Specs
 from pipeline.core.options import Compute
-from pipeline.core.runtime.runner import OnnxRunner
-from pipeline.core.samples import Arrays, Batch
-from pipeline.data.recording import RecordedRunner
-from pipeline.quantization.passes.weights.im2col import Im2colSampler
+from pipeline.core.runtime.parallel import in_order
+from pipeline.core.runtime.progress import track
+from pipeline.core.runtime.runner import OnnxRunner, Runner
+from pipeline.core.samples import Arrays, Batch, Source
+from pipeline.data.recording import RecordedRunner, Recording
+
+# All are chosen to bound time and memory. A Hessian needs several im2col columns for each weight of a filter.
+LEAST_SAMPLES, MOST_SAMPLES = 48, 128
+FEWEST_COLUMNS, MOST_COLUMNS, COLUMNS_PER_WEIGHT = 8192, 12288, 4
+SPOOLED_BYTES = 4 << 30  # in the temporary folder at a time; beyond it, the model runs again for the other layers
+
+
+@dataclass(frozen=True)
+class Im2colSamples:
+    """One layer's sampled input, by batch."""
+
+    layer: Layer
+    recording: Recording
+    batch_count: int
+    divisors: np.ndarray | None = None  # of the input channels, where they are equalized
+    limit: float = math.inf  # larger magnitudes are clipped
+
+    def read(self, batches: Sequence[int]) -> np.ndarray:
+        """Returns these batches' samples as one [group, depth, position] array."""
+        layer = self.layer
+        values = np.concatenate([self.recording.read(index, [layer.name])[layer.name] for index in batches], axis=1)
+        if self.divisors is not None:
+            values /= np.repeat(self.divisors, layer.kernel_volume)[:, None]
+        return values.clip(-self.limit, self.limit, out=values).reshape(layer.groups, layer.depth, -1)
+
+
+class Im2colSampler:
+    """Takes the samples during calibration, as far as they fit. They don't depend on which layers are quantized."""
+
+    def __init__(
+        self, model: Model, layers: Sequence[Layer], expected: Sequence[Layer], specs: Specs, data: Source
+    ) -> None:
+        """`layers` are all that could be fitted, and `expected` those that probably will be."""
+        rows = len(data.spread(len(data)).batch(0).samples)
+        self._model = model
+        self._positions = {
+            layer.name: layer.positions(specs[layer.node.output[0]].static_shape or (1, 1)) / rows for layer in layers
+        }
+        spatial = [layer for layer in layers if self._positions[layer.name] > 1] or layers
+        fewest = max((_wanted(layer) / max(self._positions[layer.name], 1) for layer in spatial), default=0)
+        self.source = data.spread(min(max(math.ceil(fewest), LEAST_SAMPLES), MOST_SAMPLES))
+        names = self.source.sample_names()
+        self._index = {tuple(names[at : at + rows]): at // rows for at in range(0, len(names), rows)}
+        self._start(next(self._loads(expected), []))
+
+    def listen(self, batch: Batch, arrays: Arrays) -> None:
+        """Samples a batch, if it is one of those that are wanted."""
+        index = self._index.get(tuple(sample.name for sample in batch.samples))
+        if index is not None:
+            self._sample(index, batch, arrays)
+
+    def gather(self, names: Sequence[str], make_runner: Callable[[], Runner]) -> Iterator[tuple[list[str], Recording]]:
+        """Yields the layers' samples, a load at a time. A runner gives the inputs that calibration has not."""
+        held = {layer.name for layer in self._layers}
+        if ready := [name for name in names if name in held]:
+            yield ready, self._completed(make_runner())
+        further = [
+            layer for name in names if name not in held and (layer := Layer.of(self._model, self._model.node[name]))
+        ]
+        for load in self._loads(further):
+            self._start(load)
+            yield [layer.name for layer in load], self._completed(make_runner())
+
+    def _start(self, layers: list[Layer]) -> None:
+        self._layers, self._recording = layers, Recording(math.inf)
+
+    def _loads(self, layers: Sequence[Layer]) -> Iterator[list[Layer]]:
+        """Splits the layers into loads that fit the disk budget."""
+        load: list[Layer] = []
+        room = float(SPOOLED_BYTES)
+        for layer in layers:
+            columns = min(_wanted(layer), len(self.source) * self._positions[layer.name])
+            size = 4 * layer.groups * layer.depth * columns
+            if load and size > room:
+                yield load
+                load, room = [], SPOOLED_BYTES
+            load.append(layer)
+            room -= size
+        if load:
+            yield load
+
+    def _completed(self, runner: Runner) -> Recording:
+        def sample(index: int) -> None:
+            batch = self.source.batch(index)
+            self._sample(index, batch, runner.infer(batch.feed))
+
+        missing = [index for index in range(self.source.batch_count) if index not in self._recording]
+        for _ in track(in_order(sample, missing), "Sampling the layers' inputs", len(missing)):
+            pass
+        return self._recording
+
+    def _sample(self, index: int, batch: Batch, arrays: Arrays) -> None:
+        parts = {}
+        for layer in self._layers:
+            data = batch.without_padding(arrays[layer.data])
+            shape = layer.output_shape(data.shape)
+            total = layer.positions(shape)
+            positions = np.arange(total)
+            if total > (count := math.ceil(_wanted(layer) / self.source.batch_count)):
+                random = np.random.default_rng([index, self._model.position[layer.name]])
+                positions = np.sort(random.choice(total, count, replace=False))
+            parts[layer.name] = _distinct_columns(layer.im2col(data, shape, positions))
+        self._recording.keep(index, parts)
+
+
+def _wanted(layer: Layer) -> int:
+    return min(max(COLUMNS_PER_WEIGHT * layer.depth, FEWEST_COLUMNS), MOST_COLUMNS)
+
+
+def _distinct_columns(values: np.ndarray) -> np.ndarray:
+    """Drops repeated columns, as from a letterbox's border.
+
+    They all have the same rounding error, and a bias that corrected it would put that error on every other position.
+    """
+    signature = np.einsum("k,kp->p", _signature_weights(len(values)), values)
+    first = np.unique(signature, return_index=True)[1]
+    return values if len(first) == values.shape[1] else values[:, np.sort(first)]
+
+
+@cache
+def _signature_weights(depth: int) -> np.ndarray:
+    return np.random.default_rng(0).random(depth)
 
 
 class FloatPass:

@@ -1,9 +1,11 @@
 """From a float model, its data and a goal to a plan: the rewrites, a placement for each type, and then the passes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from pipeline.calibrators.observe import Listener, Observation
+from pipeline.calibrators.observe import observe_parts
 from pipeline.core.graph.model import Model
 from pipeline.core.options import Compute, Options, PlacementOptions, SpeedOptions, TaskHints
 from pipeline.core.plan import QUANTIZED, Plan, Precision
@@ -11,17 +13,15 @@ from pipeline.core.runtime.memo import Memo
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.core.speed_records import MIN_USEFUL_SPEEDUP, Goal, TriedPlans
-from pipeline.core.stats import Stats
 from pipeline.qdq.placement.place import place
 from pipeline.qdq.placement.quantizers import keep_trained
 from pipeline.qdq.prepare.opset import opset_for
 from pipeline.qdq.prepare.rewrites import Prepared, prepare
 from pipeline.qdq.write.one_scale import factor_weight_scales
-from pipeline.quantization.base import Pass
 from pipeline.quantization.evaluator import Evaluator
-from pipeline.quantization.passes.control_flow import outside_bodies
+from pipeline.quantization.passes.control_flow import Bodies, patterns_outside_bodies
 from pipeline.quantization.passes.overrides import settings_by_quantizer
-from pipeline.quantization.state import Observed, QuantizationState
+from pipeline.quantization.state import CollectStats, Observed, Pass, QuantizationState
 from pipeline.speed.estimator import Estimator, slow_groups
 
 
@@ -44,7 +44,7 @@ class Planner:
     data: Source
     options: PlannerOptions
     passes: Sequence[Pass]
-    collect_stats: Callable[[Model, list[Observation], Listener | None], list[Stats]]  # the stage's, which are cached
+    collect_stats: CollectStats  # the stage's, which are cached
     memo: Memo
 
     def plan(self, goal: Goal, precisions: Sequence[Precision]) -> QuantizationState:
@@ -52,7 +52,7 @@ class Planner:
 
         It has one quantized type: before Blackwell, TensorRT refuses a mix of INT8 and FP8.
         """
-        options, planner = self.options, outside_bodies(self)
+        options, planner = self.options, self._outside_bodies()
         prepared = prepare(self.source, options.decompose_rnn, opset_for(goal, "fp8" in precisions))
         model = prepared.model
         evaluator = Evaluator(self.source, model, self.data, options.hints, options.compute, self.memo)
@@ -62,8 +62,36 @@ class Planner:
         for kind in kinds[:1] if prepared.trained else kinds:
             plan = planner._placed(prepared, evaluator, estimator, kind)
             allowed = [each for each in precisions if each in (kind, "fp16")]
-            states.append(QuantizationState(planner, evaluator, estimator, plan, Observed(model), allowed))
-        return _fastest(states) if len(states) > 1 else _finished(states[0])
+            states.append(
+                QuantizationState(
+                    planner.passes,
+                    self.collect_stats,
+                    planner._plan_body,
+                    evaluator,
+                    estimator,
+                    plan,
+                    Observed(model),
+                    allowed,
+                )
+            )
+        if len(states) > 1:
+            return _fastest(states)
+        return _finished(states[0])
+
+    def _plan_body(
+        self, body: Model, feeds: Source, goal: Goal, precisions: Sequence[Precision], changes: dict[str, Any]
+    ) -> QuantizationState:
+        """Plans the body of an If or a Loop as a model of its own, with these changes to the options."""
+        passes = [step.changed(**changes) for step in self.passes if step.enters_bodies]
+        options = self.options.changed(**changes, task="raw", layout=None, decoder=None, opt_shapes=())
+        collect = partial(observe_parts, compute=options.compute)
+        return Planner(body, feeds, options, passes, collect, self.memo).plan(goal, precisions)
+
+    def _outside_bodies(self) -> "Planner":
+        """Returns the planner without those of the user's patterns that name nodes of a body alone."""
+        changes = patterns_outside_bodies(self.source, self.options.placement)
+        passes = [step if isinstance(step, Bodies) else step.changed(**changes) for step in self.passes]
+        return replace(self, options=self.options.changed(**changes), passes=passes)
 
     def _placed(self, prepared: Prepared, evaluator: Evaluator, estimator: Estimator, kind: Precision) -> Plan:
         plan = place(prepared, evaluator.specs, self.options.placement, estimator.goal, kind)
@@ -85,7 +113,7 @@ def _finished(state: QuantizationState) -> QuantizationState:
     """Runs the passes."""
     plan = state.plan
     state.record_trial(f"all {plan.shipped_precision.upper()}", plan)
-    for step in state.planner.passes:
+    for step in state.passes:
         if step.applies(state):
             step.run(state)
     label = "as delivered" if plan.int8_share else f"plain {plan.float_type.upper()}"

@@ -1,16 +1,18 @@
-"""The state that the quantization passes work on."""
+"""What a quantization pass is, and the state that the passes work on."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar, Literal
 
+from pipeline.calibrators.observe import Listener, Observation
 from pipeline.core.graph.model import Model
-from pipeline.core.options import Budget
+from pipeline.core.options import Budget, Options
 from pipeline.core.plan import Plan, Precision, Quantizer
 from pipeline.core.recipe import Override
-from pipeline.core.samples import Arrays
-from pipeline.core.speed_records import TriedPlan
-from pipeline.core.stats import TensorStats, pooled
+from pipeline.core.samples import Arrays, Source
+from pipeline.core.speed_records import Goal, TriedPlan
+from pipeline.core.stats import Stats, TensorStats, pooled
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.placement.place import protect_fp32_layers
 from pipeline.quantization.evaluator import Evaluator
@@ -18,8 +20,13 @@ from pipeline.quantization.float_pass import FloatPass
 from pipeline.speed.estimator import Estimator
 from pipeline.verify.measure.judge import Judgement
 
-if TYPE_CHECKING:
-    from pipeline.quantization.planner import Planner
+CollectStats = Callable[[Model, list[Observation], Listener | None], list[Stats]]
+# What passes leave in the state for later ones.
+Product = Literal[
+    "placement", "statistics", "quantizers", "equalized", "factors", "output effects", "offsets", "scales", "weights",
+    "float types", "judgement", "error shares", "fallback", "precisions",
+]  # fmt: skip
+Products = tuple[Product, ...]
 
 
 @dataclass
@@ -40,10 +47,10 @@ class Observed:
 
 
 @dataclass
-class Harm:
+class OutputEffects:
     """What probes showed of each part's effect on the model's outputs."""
 
-    clip_weights: dict[str, float] = field(default_factory=dict)  # by quantizer: clipping's harm over rounding's
+    clipping_penalties: dict[str, float] = field(default_factory=dict)  # by quantizer: clipping's harm over rounding's
     rounding_shares: dict[str, float] = field(default_factory=dict)  # by quantizer: roughly, of the output error
     error_shares: dict[str, float] = field(default_factory=dict)  # by fusion group, where the budget is missed
 
@@ -52,7 +59,9 @@ class Harm:
 class QuantizationState:
     """A plan in the making. Passes edit it, and add fitted arrays."""
 
-    planner: "Planner"
+    passes: Sequence["Pass"]
+    collect_stats: CollectStats
+    plan_body: Callable[[Model, Source, Goal, Sequence[Precision], dict[str, Any]], "QuantizationState"]
     evaluator: Evaluator
     estimator: Estimator
     plan: Plan
@@ -61,7 +70,7 @@ class QuantizationState:
     fitted: Fitted = field(default_factory=Fitted)
     fold_fits: list[Fitted] = field(default_factory=list)  # weights fitted without the batches of each fold
     overrides: dict[str, Override] = field(default_factory=dict)  # by quantizer
-    harm: Harm = field(default_factory=Harm)
+    effects: OutputEffects = field(default_factory=OutputEffects)
     spare_offsets: dict[str, Quantizer] = field(default_factory=dict)  # they cost time, so only the search takes them
     judgement: Judgement | None = None  # of the current plan, on all samples
 
@@ -96,3 +105,32 @@ class QuantizationState:
             retention = round(judgement.retention, 6) if judgement else None
             self.plan.trade_off.add(TriedPlan(label=label, estimated_ms=ms, retention=retention, chosen=chosen))
         return ms
+
+
+@dataclass(frozen=True)
+class Pass(Options, ABC):
+    """One step of quantization. Its fields are the options that it reads, and so its share of the cache key."""
+
+    needs: ClassVar[Products] = ()  # every other pass that gives one of these must come earlier
+    gives: ClassVar[Products] = ()
+    standard_only: ClassVar[bool] = False  # --effort fast skips it
+    switch: ClassVar[str | None] = None  # --without this name skips it
+    enters_bodies: ClassVar[bool] = True  # it also runs on the bodies of If and Loop
+    part_switches: ClassVar[tuple[str, ...]] = ()  # names for --without that the pass acts on itself
+
+    @property
+    def enabled(self) -> bool:
+        """Whether the options ask for the pass. One that they don't is no part of the cache key."""
+        return True
+
+    def applies(self, state: QuantizationState) -> bool:
+        """Whether there is anything for the pass to do."""
+        return not self.standard_only or any(node.quantized for node in state.plan.nodes.values())
+
+    def observed_tensors(self, state: QuantizationState) -> list[str]:
+        """Returns the tensors whose statistics the pass needs, besides those that are quantized."""
+        return []
+
+    @abstractmethod
+    def run(self, state: QuantizationState) -> None:
+        """Edits the state."""

@@ -7,9 +7,8 @@ from pathlib import Path
 from onnx import helper
 
 from pipeline.calibrators.observe import float_tensors, observe
-from pipeline.calibrators.rule_choice import chosen_threshold, is_user_specified
-from pipeline.calibrators.threshold_file import METADATA_KEY, thresholds_json
-from pipeline.calibrators.trt_cache import cache_text
+from pipeline.calibrators.threshold_file import METADATA_KEY, cache_text, thresholds_json
+from pipeline.calibrators.threshold_rules import chosen_threshold, is_user_specified
 from pipeline.core.errors import InputError
 from pipeline.core.files import write_atomic
 from pipeline.core.graph.model import Model, public_model

@@ -20,13 +20,13 @@ from pipeline.data.sources import open_calibration
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.lint.rules import lint
 from pipeline.qdq.write.render import render
-from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.overrides import idle_overrides
 from pipeline.quantization.passes.tuning import tuning_backend
 from pipeline.quantization.planner import Planner, PlannerOptions
 from pipeline.quantization.replay import ReplayOptions, replay
 from pipeline.quantization.result import Quantized, missed_budgets
 from pipeline.quantization.sequence import select_passes
+from pipeline.quantization.state import Pass
 from pipeline.release.cache import duplicate
 from pipeline.release.workspace import Workspace
 from pipeline.speed.estimator import estimates_for_plan

@@ -47,10 +47,9 @@ from pipeline.verify.findings import Check, Diagnosis, Probe, Speed, checked
 from pipeline.verify.gate.coverage_checks import built_shapes_check, plugin_check
 from pipeline.verify.gate.data_checks import clipping_check, data_checks
 from pipeline.verify.measure.by_row import by_row
-from pipeline.verify.measure.compare import evaluate
+from pipeline.verify.measure.compare import evaluate, measure_speed
 from pipeline.verify.measure.evaluation import Evaluation
 from pipeline.verify.measure.other_shapes import ShapeTrial
-from pipeline.verify.measure.speed import measure_speed
 
 RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
 

@@ -3,7 +3,7 @@
 import pytest
 
 import pipeline
-from pipeline.calibrators.trt_cache import parse_cache
+from pipeline.calibrators.threshold_file import parse_cache
 from pipeline.core.engine import EngineLayer
 from pipeline.core.errors import MachineError
 from pipeline.core.plan import save_plan

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.calibrators.threshold_file import read_thresholds
-from pipeline.calibrators.trt_cache import cache_text, parse_cache
+from pipeline.calibrators.threshold_file import cache_text, parse_cache, read_thresholds
 from pipeline.core.errors import InputError
 
 HEADER = "TRT-100300-MinMaxCalibration\n"

@@ -10,11 +10,11 @@ from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.prepare.rewrites import REWRITES, of_model, prepare
 from pipeline.qdq.write.render import render
 from pipeline.quantization import sequence
-from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.budget import BudgetCheck
 from pipeline.quantization.passes.fallback import FallbackSearch
 from pipeline.quantization.passes.offsets import Offsets
 from pipeline.quantization.passes.scales import Scales
+from pipeline.quantization.state import Pass
 from tests.graphs import small_cnn
 from tests.quantizing import Job
 

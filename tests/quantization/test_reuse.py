@@ -18,8 +18,8 @@ from pipeline.core.runtime.shapes import specs_for
 from pipeline.data.recording import RecordedRunner, Recording
 from pipeline.qdq.write import integer_arithmetic
 from pipeline.qdq.write.integer_arithmetic import GEMM, with_integer_arithmetic
-from pipeline.quantization.checkpoints import Checkpoints
 from pipeline.quantization.passes.weights import im2col
+from pipeline.quantization.simulator import FloatActivations
 from tests.graphs import Net, small_cnn
 from tests.quantizing import Job, placed
 from tests.scenes import Made
@@ -103,7 +103,7 @@ def test_a_trial_runs_only_downstream_of_its_change(runs):
     editor = Editor(model)
     editor.set_constant("conv2", 1, 2 * model.weights[model.node["conv2"].input[1]])
     trial, macs = editor.finish(), {name: node.macs for name, node in placed(net).nodes.items()}
-    checkpoints = Checkpoints(model, macs, specs_for(model, feed), 1, Compute("cpu", None))
+    checkpoints = FloatActivations(model, macs, specs_for(model, feed), 1, Compute("cpu", None))
     part = checkpoints.downstream_part(trial)
     assert [node.name for node in part.nodes] == ["conv2", "relu2", "conv3"]
     (wanted,) = OnnxRunner(trial).infer(feed).values()

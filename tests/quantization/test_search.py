@@ -9,7 +9,6 @@ from pipeline.core.options import SearchBudget
 from pipeline.core.plan import load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.qdq.grid import Grid
-from pipeline.quantization.passes import threshold_search
 from pipeline.quantization.passes.budget import with_margin
 from pipeline.verify.measure.judge import Judgement
 from tests.graphs import MAP, Net
@@ -186,22 +185,6 @@ def test_a_topk_tail_changes_nothing_before_it(tmp_path):
 def test_the_search_aims_one_standard_error_above_the_budget_within_a_limit(uncertainty, aim):
     budget = make_recipe().view(SearchBudget)
     assert with_margin(budget, SimpleNamespace(uncertainty=uncertainty)).retention == pytest.approx(aim)
-
-
-def test_a_missed_budget_fits_thresholds_to_the_outputs_at_no_cost_in_time(tmp_path):
-    job = peak_job(tmp_path, peaks_matter=False)
-    first, fitted = job.quantize("first", min_retention=0), job.quantize("fitted", min_retention=0.99999)
-    assert fitted.plan.quantizers["activation:x"].method == "output error" and not fitted.plan.search.steps
-    assert job.sqnr(fitted) > job.sqnr(first) + 3
-
-
-def test_a_large_model_fits_thresholds_for_the_budget_but_not_for_its_margin(tmp_path, monkeypatch):
-    monkeypatch.setattr(threshold_search, "TRIED_MACS", 1)
-    job = peak_job(tmp_path, peaks_matter=False)
-    reached = job.quantize("first", min_retention=0).plan.search.reached
-    for name, wanted in (("missed", 0.99999), ("just met", reached - 1e-6)):
-        plan = job.quantize(name, min_retention=wanted).plan
-        assert (plan.quantizers["activation:x"].method == "output error") == (name == "missed")
 
 
 def test_an_offset_is_a_move_of_the_search_and_spares_a_layer_from_float(tmp_path):

@@ -7,8 +7,7 @@ from pipeline.core.options import Budget, SearchBudget
 from pipeline.core.plan import Search, SearchStep
 from pipeline.core.runtime.progress import log
 from pipeline.core.wording import counted
-from pipeline.quantization.base import Pass
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.state import Pass, QuantizationState
 from pipeline.verify.measure.judge import Judgement
 
 FEWEST_JUDGED_SAMPLES = 4  # chosen: two for each fold

@@ -11,10 +11,8 @@ from pipeline.core.graph.operators import is_qdq
 from pipeline.core.memory import release_memory
 from pipeline.core.stats import Stats, StatsFile
 from pipeline.qdq.placement.quantizers import layers_of, regroup
-from pipeline.quantization.base import Pass
-from pipeline.quantization.float_pass import FloatPass
-from pipeline.quantization.passes.weights.im2col import Im2colSampler
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.float_pass import FloatPass, Im2colSampler
+from pipeline.quantization.state import Pass, QuantizationState
 
 # By judgement, enough to give a float layer a spare scale, in case the plan is edited. Such a scale is not in use.
 SAMPLES_FOR_UNUSED_SCALES = 16
@@ -35,7 +33,7 @@ class Calibration(Pass):
         observations, listener = self._observations(state), None
         if self.effort == "standard":
             state.observed.float_pass = listener = _float_pass(state, observations[0].tensors)
-        parts = state.planner.collect_stats(state.model, observations, listener)
+        parts = state.collect_stats(state.model, observations, listener)
         stats = StatsFile(parts).merged()
         state.observed.stats, state.observed.half_stats = dict(stats.tensors), dict(parts[0].tensors)
         state.plan.input_shapes = _shape_ranges(stats)
@@ -48,7 +46,7 @@ class Calibration(Pass):
 
     def _observations(self, state: QuantizationState) -> list[Observation]:
         tensors = [name for quantizer in state.plan.activation_quantizers().values() for name in quantizer.tensors]
-        further = [name for step in state.planner.passes for name in step.observed_tensors(state)]
+        further = [name for step in state.passes for name in step.observed_tensors(state)]
         half, rest, few = calibration_parts(state.evaluator.data)
         main = tensors
         if self.effort == "fast" and len(few) >= SAMPLES_FOR_UNUSED_SCALES:  # most need not run to the float layers

@@ -2,31 +2,24 @@
 gets on the calibration data. Its Q/DQ then lie wholly inside it, which is the only form that TensorRT fuses.
 """
 
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from pipeline.calibrators.observe import Listener, Observation, channel_axes_of, observer
 from pipeline.core.graph.bodies import as_model, bodies_of, nested_nodes
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.operators import is_qdq
 from pipeline.core.graph.patterns import names_a_node
 from pipeline.core.graph.traversal import plugin_dependent
-from pipeline.core.options import Compute, SearchBudget
+from pipeline.core.options import PlacementOptions, SearchBudget
 from pipeline.core.plan import Plan, Reason
 from pipeline.core.recipe import Override
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
-from pipeline.core.stats import Stats
 from pipeline.qdq.grid import Grid
 from pipeline.qdq.placement.quantizers import set_threshold
-from pipeline.quantization.base import Pass, Products
 from pipeline.quantization.body_feeds import body_feeds
 from pipeline.quantization.passes.budget import MET, record_judgement
-from pipeline.quantization.state import QuantizationState
-
-if TYPE_CHECKING:
-    from pipeline.quantization.planner import Planner
+from pipeline.quantization.state import Pass, Products, QuantizationState
 
 TIGHTENING = (1 / 4, 1 / 16)  # of a body's allowed noise, where the whole model misses its budget; by judgement
 APART = 1 + 2**-9  # the factor on a scale that makes it another number in FP16 too
@@ -85,12 +78,7 @@ class Bodies(Pass):
             "search_retention": 1 - allowed,
             "min_int8": 0.0,
         }
-        outer = state.planner
-        passes = [step.changed(**changes) for step in outer.passes if step.enters_bodies]
-        options = outer.options.changed(**changes, task="raw", layout=None, decoder=None, opt_shapes=())
-        collect = partial(_collect, options.compute)
-        planner = replace(outer, source=inner, data=feeds, options=options, passes=passes, collect_stats=collect)
-        return planner.plan(state.plan.goal, state.precisions)
+        return state.plan_body(inner, feeds, state.plan.goal, state.precisions, changes)
 
 
 @dataclass(frozen=True)
@@ -119,22 +107,17 @@ class BodyFallback(Bodies):
                 return
 
 
-def outside_bodies(planner: "Planner") -> "Planner":
-    """Returns the planner without those of the user's patterns that name nodes of a body alone."""
-    model, given = planner.source, planner.options.placement
+def patterns_outside_bodies(model: Model, given: PlacementOptions) -> dict[str, Any]:
+    """Returns the user's --fp32 and overrides, without those that name nodes of a body alone."""
     inner = [node for body in bodies_of(model) for node in nested_nodes(body.graph)]
-    if not inner:
-        return planner
 
     def applies(pattern: str | None) -> bool:
         return pattern is None or names_a_node(pattern, model.nodes) or not names_a_node(pattern, inner)
 
-    changes = {
+    return {
         "fp32": tuple(filter(applies, given.fp32)),
         "overrides": tuple(each for each in given.overrides if applies(each.node)),
     }
-    passes = [step if isinstance(step, Bodies) else step.changed(**changes) for step in planner.passes]
-    return replace(planner, options=planner.options.changed(**changes), passes=passes)
 
 
 def _set_scales_apart(plan: Plan) -> None:
@@ -151,12 +134,3 @@ def _give_up(plan: Plan) -> None:
     for body in plan.bodies.values():
         body.move_to_fp32({name: GIVEN_UP for name, node in body.nodes.items() if node.quantized})
         _give_up(body)
-
-
-def _collect(compute: Compute, model: Model, observations: list[Observation], listener: Listener | None) -> list[Stats]:
-    axes = channel_axes_of(model)
-    return [
-        observer(model, {name: axes.get(name) for name in part.tensors}, compute, listener)(part.data)
-        for part in observations
-        if len(part.data)
-    ]

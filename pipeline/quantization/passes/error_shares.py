@@ -1,7 +1,7 @@
 """Measuring each quantized group's share of the error at the model's outputs.
 
 A probe quantizes a set of groups alone. The few that the layer fits point to are probed singly. The rest start as one
-band of neighbours, and the band with the most error is halved until the probes are spent.
+block of neighbours, and the block with the most error is halved until the probes are spent.
 """
 
 import heapq
@@ -16,10 +16,10 @@ from pipeline.core.plan import Plan
 from pipeline.core.runtime.progress import log
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.render import render_in_fp32
-from pipeline.quantization.base import Pass
+from pipeline.quantization.evaluator import Trials
 from pipeline.quantization.passes.budget import with_margin
-from pipeline.quantization.state import QuantizationState
-from pipeline.quantization.trials import Simulator, Trials
+from pipeline.quantization.simulator import Simulator
+from pipeline.quantization.state import Pass, QuantizationState
 from pipeline.verify.measure.judge import Judge
 
 # All are set by judgement, to bound the time: a nano detector gets the fewest probes.
@@ -50,7 +50,7 @@ class ErrorShares(Pass):
         assert state.judgement is not None
         message = "%s is %.4f on the calibration data, and %g is wanted, with a margin: searching"
         log.info(message, state.judgement.measure, state.judgement.retention, self.budget.retention)
-        state.harm.error_shares = _error_shares(state)
+        state.effects.error_shares = _error_shares(state)
 
 
 @dataclass(frozen=True)
@@ -89,20 +89,20 @@ def _error_shares(state: QuantizationState) -> dict[str, float]:
     suspects = heapq.nlargest(SUSPECTS, groups, key=own_noise.__getitem__)
     pending = [*((name,) for name in suspects), tuple(name for name in groups if name not in suspects)]
     errors: dict[Groups, float] = {}
-    while pending := [band for band in pending if band]:
+    while pending := [block for block in pending if block]:
         errors.update(zip(pending, trials.run(pending, "Trying layers"), strict=True))
         probes_left -= len(pending)
-        worst = max((band for band in errors if len(band) > 1), key=errors.__getitem__, default=())
+        worst = max((block for block in errors if len(block) > 1), key=errors.__getitem__, default=())
         if probes_left < 2 or not worst:
             break
         del errors[worst]
         pending = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
     total, shares = max(sum(errors.values()), 1e-30), {}
-    for band, error in errors.items():
-        band_noise = sum(own_noise[name] for name in band)
-        shares.update({name: error / total * own_noise[name] / band_noise for name in band})
-        if len(band) == 1 and band[0] in plan.sensitivity:
-            plan.sensitivity[band[0]].confirmed = round(error / total, 4)
+    for block, error in errors.items():
+        block_noise = sum(own_noise[name] for name in block)
+        shares.update({name: error / total * own_noise[name] / block_noise for name in block})
+        if len(block) == 1 and block[0] in plan.sensitivity:
+            plan.sensitivity[block[0]].confirmed = round(error / total, 4)
     return {name: shares[name] for name in groups}
 
 

@@ -15,11 +15,10 @@ from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan, SearchStep
 from pipeline.core.runtime.progress import log
 from pipeline.core.wording import counted
-from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.budget import MET, record_judgement, with_margin
 from pipeline.quantization.passes.offsets import ERROR_REMOVED, take_offsets
 from pipeline.quantization.passes.weights.weight_fitting import fit_weights
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.state import Pass, QuantizationState
 from pipeline.speed.estimator import NODES_TRIED
 from pipeline.verify.measure.judge import Judgement
 
@@ -43,7 +42,7 @@ Moves = Sequence[str]  # names of fusion groups and of quantizers
 class FallbackSearch(Pass):
     """Runs where the budget is missed."""
 
-    needs = ("judgement", "error shares", "refined scales")
+    needs = ("judgement", "error shares")
     gives = ("fallback",)
     standard_only = True
     switch = "search"
@@ -53,7 +52,7 @@ class FallbackSearch(Pass):
 
     def run(self, state: QuantizationState) -> None:
         start = state.judgement
-        if start is None or not state.harm.error_shares or start.meets(with_margin(self.budget, start)):
+        if start is None or not state.effects.error_shares or start.meets(with_margin(self.budget, start)):
             return
         search = _Search(state, self, start)
         stopped = search.move_until_met()
@@ -73,7 +72,7 @@ class _Search:
         self.state, self.plan, self.budget, self.without = state, state.plan, options.budget, options.without
         self.start = self.now = start
         self.aim = with_margin(self.budget, start)
-        self.shares = state.harm.error_shares
+        self.shares = state.effects.error_shares
         self.moved: list[str] = []
         self.steps: list[SearchStep] = []
         self.trials = self.returns = 0

@@ -16,10 +16,10 @@ from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.core.stats import TensorStats
 from pipeline.data.recording import RecordedRunner
+from pipeline.qdq.placement.place import protect_fp32_layers
 from pipeline.qdq.write.render import render
 from pipeline.qdq.write.to_fp16 import FP16_MAX, FP16_TINY, HEADROOM, why_not_fp16
-from pipeline.quantization.base import Pass
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.state import Pass, QuantizationState
 
 # By judgement: FP16 alone may use this share of the budget, and an error of the second size is never worth FP32.
 BUDGET_SHARE, NEGLIGIBLE_LOSS = 1 / 4, 1e-4
@@ -149,3 +149,13 @@ class Fp16Precision(Pass):
 def _keep_in_fp32(plan: Plan, names: Sequence[str]) -> None:
     for name in names:
         plan.nodes[name].keep_out_of_fp16("imprecise", "in FP16, the nodes around here cost the accuracy budget")
+
+
+@dataclass(frozen=True)
+class Fp32Neighbours(Pass):
+    """Extends each FP32 layer by one neighbour. It runs last, once every other precision is decided."""
+
+    needs = ("float types", "fallback", "precisions")
+
+    def run(self, state: QuantizationState) -> None:
+        protect_fp32_layers(state.model, state.plan)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.calibrators.threshold_rules import CANDIDATE_RATIOS, DEFAULT_CLIP_WEIGHT, squared_error
+from pipeline.calibrators.threshold_rules import CANDIDATE_RATIOS, DEFAULT_CLIPPING_PENALTY, squared_error
 from pipeline.core.options import ThresholdRule
 from pipeline.core.plan import Quantizer
 from pipeline.core.stats import TensorStats, pooled
@@ -13,9 +13,8 @@ from pipeline.core.target import Scheme
 from pipeline.qdq.grid import Grid
 from pipeline.qdq.offsets import OffsetRoutes
 from pipeline.qdq.placement.quantizers import set_threshold
-from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.scales import MEASURED, undecided_quantizers
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.state import Pass, QuantizationState
 from pipeline.speed.estimator import NODES_TRIED
 
 # These are set by judgement.
@@ -33,7 +32,7 @@ Piece = tuple[str, TensorStats]  # the tensor that its values come from, and wha
 class Offsets(Pass):
     """Chooses a threshold and offsets together, for each quantizer where that lowers the error enough."""
 
-    needs = ("harm",)
+    needs = ("output effects",)
     gives = ("offsets",)
     standard_only = True
     switch = "offsets"
@@ -50,7 +49,7 @@ class Offsets(Pass):
         routes = OffsetRoutes(state.observed.model, state.plan, may_pad=True)
         movable = routes.candidates()
         for name, sources in routes.candidates(behind_relu=True).items():
-            if state.harm.rounding_shares.get(name, 0) >= DOMINANT_SHARE:
+            if state.effects.rounding_shares.get(name, 0) >= DOMINANT_SHARE:
                 movable[name] = sources
         for name, stats in undecided_quantizers(state, self.rule).items():
             if name in movable and (choice := _choose(state, routes, name, stats, movable[name])):
@@ -76,8 +75,8 @@ def _choose(
     if not all(tensor in seen for tensor in tensors):
         return None
     pieces = [(routes.source(tensor), seen[tensor]) for tensor in tensors]
-    clip_weight = state.harm.clip_weights.get(name, DEFAULT_CLIP_WEIGHT)
-    found = mse_threshold_with_offsets(pieces, sources, quantizer.scheme, clip_weight)
+    clipping_penalty = state.effects.clipping_penalties.get(name, DEFAULT_CLIPPING_PENALTY)
+    found = mse_threshold_with_offsets(pieces, sources, quantizer.scheme, clipping_penalty)
     if tensors == sources and tensors[0] not in state.model.producer and _holds_pixels(stats):
         found = stats.maximum / PIXEL_LEVELS * quantizer.scheme.qmax, {tensors[0]: -quantizer.scheme.qmin}
     if not found:
@@ -85,7 +84,11 @@ def _choose(
     threshold, quantizer.offsets = found
     quantizer.padded_readers = [conv for each in quantizer.offsets for conv in routes.padded_readers(each)]
     set_threshold(
-        state.plan, quantizer, threshold, stats, MEASURED if name in state.harm.clip_weights else "weighted mse"
+        state.plan,
+        quantizer,
+        threshold,
+        stats,
+        MEASURED if name in state.effects.clipping_penalties else "weighted mse",
     )
     return quantizer
 
@@ -99,7 +102,7 @@ def _free_of_charge(state: QuantizationState) -> Iterator[str]:
     for run in (names[start : start + size] for start in range(0, len(names), size)):
         trial = plan.model_copy(update={"quantizers": plan.quantizers | {name: shifted[name] for name in run}})
         added = state.estimator.milliseconds(trial) / plain_ms - 1
-        if ERROR_REMOVED * sum(state.harm.rounding_shares.get(name, 0) for name in run) >= ERROR_PER_TIME * added:
+        if ERROR_REMOVED * sum(state.effects.rounding_shares.get(name, 0) for name in run) >= ERROR_PER_TIME * added:
             yield from run
 
 
@@ -121,7 +124,7 @@ def _shifted_stats(
 
 
 def mse_threshold_with_offsets(
-    pieces: Sequence[Piece], movable: Container[str], scheme: Scheme, clip_weight: float
+    pieces: Sequence[Piece], movable: Container[str], scheme: Scheme, clipping_penalty: float
 ) -> tuple[float, dict[str, int]] | None:
     """Returns the threshold and each source's offset in steps, or None where offsets gain too little."""
     thresholds = max(stats.amax for _, stats in pieces) * CANDIDATE_RATIOS
@@ -136,7 +139,7 @@ def mse_threshold_with_offsets(
     def error(moved: dict[str, np.ndarray]) -> np.ndarray:
         limits = (thresholds + moved.get(source, 0) * steps for source, _ in pieces)
         pairs = zip(pieces, limits, strict=True)
-        return np.sum([squared_error(stats, scheme, limit, steps, clip_weight) for (_, stats), limit in pairs], 0)
+        return np.sum([squared_error(stats, scheme, limit, steps, clipping_penalty) for (_, stats), limit in pairs], 0)
 
     errors = error(offsets)
     best = int(np.argmin(errors))

@@ -10,8 +10,7 @@ from pipeline.core.graph.patterns import matching
 from pipeline.core.plan import NodePlan, Plan, Quantizer
 from pipeline.core.recipe import Override
 from pipeline.qdq.placement.quantizers import layers_of, set_threshold
-from pipeline.quantization.base import Pass
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.state import Pass, QuantizationState
 
 ACTIVATION_KEYS = ("threshold", "calibrator", "method", "percentile")
 WEIGHT_KEYS = ("weight_threshold", "weight_method", "granularity")

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from pipeline.calibrators.observe import channel_axes_of, observe
-from pipeline.calibrators.rule_choice import is_user_specified
+from pipeline.calibrators.threshold_rules import is_user_specified
 from pipeline.core.graph.model import Model
 from pipeline.core.plan import Rescaling
 from pipeline.core.runtime.memo import Measurement
@@ -18,10 +18,9 @@ from pipeline.core.stats import FIELDS, TensorStats
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.qdq_writer import write_qdq
 from pipeline.qdq.write.rescale import rescaled_with_divisors
-from pipeline.quantization.base import Pass, Products
 from pipeline.quantization.evaluator import Evaluator
 from pipeline.quantization.passes.scales import ScaleOptions, set_scales
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.state import Pass, Products, QuantizationState
 
 ONE = np.ones((), np.float32)
 STATISTICS = "calibration pass"

@@ -1,24 +1,26 @@
-"""Giving a scale to every quantizer that no earlier pass has decided."""
+"""Giving each quantizer a scale: from the file of --thresholds, or by a rule."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from pipeline.calibrators.rule_choice import chosen_threshold, is_user_specified
-from pipeline.calibrators.threshold_rules import mse_threshold
+from pipeline.calibrators.threshold_file import read_thresholds
+from pipeline.calibrators.threshold_rules import chosen_threshold, is_user_specified, mse_threshold
+from pipeline.core.errors import InputError
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.nodes import optional_input
 from pipeline.core.options import Options, ThresholdRule
 from pipeline.core.plan import Plan
 from pipeline.core.recipe import Override
+from pipeline.core.runtime.progress import log
 from pipeline.core.stats import TensorStats
 from pipeline.qdq.grid import Grid, representable, weight_grid
 from pipeline.qdq.placement.quantizers import layers_of, set_threshold
-from pipeline.quantization.base import Pass
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.state import Pass, QuantizationState
 
-MEASURED = "downstream error"  # the `method` of a threshold whose clip weight was measured
+MEASURED = "downstream error"  # the `method` of a threshold whose clipping penalty was measured
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class ScaleOptions(Options):
 class Scales(Pass):
     """Scales activations by the user's rule or for the least weighted error, and then the weights."""
 
-    needs = ("statistics", "quantizers", "harm", "offsets")
+    needs = ("statistics", "quantizers", "output effects", "offsets")
     gives = ("scales",)
 
     options: ScaleOptions
@@ -48,8 +50,8 @@ def set_scales(state: QuantizationState, options: ScaleOptions) -> None:
     for name, quantizer in plan.activation_quantizers().items():
         if quantizer.scale is not None or (stats := state.observed.pooled(quantizer)) is None:
             continue
-        if name in state.harm.clip_weights:
-            threshold, method = mse_threshold(stats, quantizer.scheme, state.harm.clip_weights[name]), MEASURED
+        if name in state.effects.clipping_penalties:
+            threshold, method = mse_threshold(stats, quantizer.scheme, state.effects.clipping_penalties[name]), MEASURED
         else:
             threshold, method = chosen_threshold(quantizer, stats, state.overrides.get(name), options.rule)
         set_threshold(plan, quantizer, threshold, stats, method)
@@ -86,3 +88,27 @@ def _with_room_for_bias(grid: Grid, layer: Layer, plan: Plan) -> Grid:
     least = np.abs(bias).astype(np.float64) / (data_scale * 2.0 ** (plan.target.bias_bits - 2))
     least = least.reshape(grid.scale.shape) if least.size == grid.scale.size else least.max()
     return Grid(grid.scheme, representable(np.maximum(grid.scale, least), plan.float_type), grid.zero)
+
+
+@dataclass(frozen=True)
+class ImportedThresholds(Pass):
+    """Sets the scale of each quantizer that --thresholds has a value for."""
+
+    gives = ("quantizers",)
+    enters_bodies = False
+
+    thresholds: Path | None
+
+    def run(self, state: QuantizationState) -> None:
+        if self.thresholds is None:
+            return
+        known = read_thresholds(self.thresholds)
+        quantizers = state.plan.activation_quantizers().values()
+        imported = 0
+        for quantizer in quantizers:
+            if threshold := max(known.get(name, 0.0) for name in quantizer.tensors):
+                set_threshold(state.plan, quantizer, threshold, None, "imported")
+                imported += 1
+        if quantizers and not imported:
+            raise InputError(f"{self.thresholds} names none of the model's quantized tensors. Give this model's cache.")
+        log.info("%d of %d thresholds come from %s", imported, len(quantizers), self.thresholds)

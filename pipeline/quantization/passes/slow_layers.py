@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan, Reason
 from pipeline.core.speed_records import MIN_USEFUL_SPEEDUP
-from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.budget import record_judgement
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.state import Pass, QuantizationState
 from pipeline.speed.estimator import slow_groups
 
 SLOWER: Reason = ("slower", "estimated to be slower when quantized, with the reformats around it")

@@ -19,9 +19,8 @@ from pipeline.core.wording import counted
 from pipeline.execution import machine
 from pipeline.execution.timing import load_opt_feed, measure_latency
 from pipeline.qdq.write.render import render
-from pipeline.quantization.base import Pass
 from pipeline.quantization.passes.budget import record_judgement
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.state import Pass, QuantizationState
 from pipeline.speed.estimator import runs_of
 
 RIVALS = 3  # chosen: each costs one engine build

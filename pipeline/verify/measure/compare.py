@@ -1,5 +1,7 @@
 """One streaming pass that compares any number of candidates with a reference."""
 
+import statistics
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,14 +9,18 @@ from typing import Any
 from pipeline.core.runtime.parallel import in_order, over_shards
 from pipeline.core.runtime.progress import track
 from pipeline.core.runtime.runner import Runner
-from pipeline.core.samples import Batch, Source
+from pipeline.core.samples import Arrays, Batch, Source
 from pipeline.tasks.task import Task
+from pipeline.verify.findings import Speed
 from pipeline.verify.measure.conclude import conclude
 from pipeline.verify.measure.evaluation import Evaluation
 from pipeline.verify.measure.metric_probe import MetricProbe, probe_metric
 from pipeline.verify.measure.screening import Screened, screen, screen_reference
 from pipeline.verify.measure.tally import Reading, Tally, read_batch
 from pipeline.verify.measure.user_metric import UserMetric
+
+# Chosen: enough runs for a median, at a few seconds' cost to the gate.
+MIN_RUNS, MAX_RUNS, TIME_BUDGET_SECONDS = 5, 50, 3.0
 
 
 def evaluate(
@@ -107,3 +113,21 @@ def _merged(pieces: Iterable[dict[str, Tally]], keys: Iterable[str]) -> dict[str
         for key, tally in piece.items():
             totals[key].extend(tally)
     return totals
+
+
+def measure_speed(reference: Runner, candidate: Runner, feed: Arrays) -> Speed:
+    """Times both runners on one feed. They are interleaved, so that other load on the machine slows both alike."""
+
+    def milliseconds(runner: Runner) -> float:
+        start = time.perf_counter()
+        runner.infer(feed)
+        return 1000 * (time.perf_counter() - start)
+
+    for runner in (reference, candidate):
+        runner.infer(feed)
+    rounds: list[tuple[float, float]] = []
+    deadline = time.monotonic() + TIME_BUDGET_SECONDS
+    while len(rounds) < MIN_RUNS or (len(rounds) < MAX_RUNS and time.monotonic() < deadline):
+        rounds.append((milliseconds(reference), milliseconds(candidate)))
+    float_ms, candidate_ms = map(statistics.median, zip(*rounds, strict=True))
+    return Speed(float_ms=float_ms, candidate_ms=candidate_ms, runs=len(rounds))

@@ -13,8 +13,8 @@ from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.nodes import attribute
 from pipeline.core.plan import Sensitivity
 from pipeline.qdq.grid import Grid
+from pipeline.quantization.float_pass import Im2colSamples
 from pipeline.quantization.passes.weights.gptq import round_compensating
-from pipeline.quantization.passes.weights.im2col import Im2colSamples
 
 CHECK_EVERY = 5  # every fifth batch is held out, to tell whether a step helps: the usual 80/20 split
 WIDEST = 4608  # 512 x 3 x 3. To bound memory, longer dot products are rounded in independent blocks

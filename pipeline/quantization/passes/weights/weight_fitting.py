@@ -1,7 +1,9 @@
-"""The pass that fits each quantized layer's weights and bias."""
+"""The passes that fit each quantized layer's weights and bias, and measure the noise that is left."""
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from functools import partial
+from operator import methodcaller
 
 import numpy as np
 
@@ -12,19 +14,21 @@ from pipeline.core.plan import Sensitivity
 from pipeline.core.runtime.memo import Measurement
 from pipeline.core.runtime.parallel import in_order, single_threaded_blas
 from pipeline.core.runtime.progress import track
+from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Arrays
+from pipeline.core.sqnr import ErrorSums
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.grid import Grid
 from pipeline.qdq.offsets import OffsetRoutes
 from pipeline.qdq.placement.quantizers import layers_of
-from pipeline.quantization.base import Pass
-from pipeline.quantization.float_pass import FloatPass
-from pipeline.quantization.passes.weights.im2col import Im2colSamples
+from pipeline.qdq.write.qdq_writer import write_qdq
+from pipeline.quantization.float_pass import FloatPass, Im2colSamples
 from pipeline.quantization.passes.weights.layer_fit import FOLDS, fit_layer
-from pipeline.quantization.state import QuantizationState
+from pipeline.quantization.state import Pass, QuantizationState
 
 IM2COL_RANGE = 8  # times the threshold, by judgement: an outlier beyond it must not decide a layer's fit
 LAYER_FIT = "layer fit"
+COMPARED_SAMPLES = 2  # the figure is only shown, and each sample gives thousands of values a layer
 
 
 @dataclass(frozen=True)
@@ -135,3 +139,37 @@ def _fits(float_pass: FloatPass, divisors: Arrays, jobs: dict[str, _FitJob]) -> 
         release_memory()
         with single_threaded_blas():
             yield from in_order(fit, samples)
+
+
+@dataclass(frozen=True)
+class AccumulatedError(Pass):
+    """Adds the accumulated noise to each layer's sensitivity."""
+
+    needs = ("weights",)
+    standard_only = True
+
+    def run(self, state: QuantizationState) -> None:
+        plan = state.plan
+        if plan.sensitivity:
+            shares = state.evaluator.trial("accumulated error", plan, [state.fitted], partial(_noise_shares, state))
+            for name, share in shares.items():
+                plan.sensitivity[name].accumulated = share
+            release_memory()
+
+
+def _noise_shares(state: QuantizationState) -> dict[str, float]:
+    plan, model, source = state.plan, state.observed.model, state.evaluator.data.spread(COMPARED_SAMPLES)
+    quantized = write_qdq(model, plan, state.fitted)
+    float_outputs = {name: model.node[name].output[0] for name in plan.sensitivity}
+    quantized_outputs = {name: quantized.node[name].output[0] for name in plan.sensitivity}
+    reference = OnnxRunner(model.extract(float_outputs.values()), device=state.evaluator.compute.device)
+    candidate = state.evaluator.simulator.runner(quantized.extract(quantized_outputs.values()))
+    totals = dict.fromkeys(plan.sensitivity, ErrorSums())
+    for batch in source:
+        expected, found = in_order(methodcaller("infer", batch.feed), (reference, candidate))
+        for name in totals:
+            signal, other = expected.pop(float_outputs[name]), found.pop(quantized_outputs[name])
+            if signal.shape == other.shape:
+                totals[name] += ErrorSums.of(signal, other)
+    usable = {name: sums for name, sums in totals.items() if sums.signal > 0 and not sums.non_finite}
+    return {name: float(f"{sums.noise / sums.signal:.4g}") for name, sums in usable.items()}

@@ -1,7 +1,7 @@
-"""Running only the part of a trial that lies downstream of its change, from the float model's recorded tensors."""
+"""Simulating a trial on ONNX Runtime. Where it leaves the first layers alone, only the rest of it is run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -9,16 +9,18 @@ from onnx import NodeProto
 
 from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import reads
-from pipeline.core.graph.traversal import input_dependent
+from pipeline.core.graph.traversal import before_plugins, input_dependent
 from pipeline.core.options import Compute
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Arrays
 from pipeline.data.recording import RECORDED_BYTES, RecordedRunner
+from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
+from pipeline.qdq.write.integer_arithmetic import with_integer_arithmetic
 
 SEGMENTS = (12, 6, 3)  # chosen: a trial repeats half a segment on average. Fewer are made where the disk budget says so
 
 
-class Checkpoints:
+class FloatActivations:
     """The tensors that cross a few cuts through a float model. Results don't depend on which trials ran before."""
 
     def __init__(self, model: Model, macs: Mapping[str, int], specs: Specs, batches: int, compute: Compute) -> None:
@@ -82,3 +84,30 @@ def _crossing(model: Model, macs: Mapping[str, int], segments: int) -> list[str]
         if name in model.producer and segment_of[model.producer[name].name] < segment_of[node.name]
     )
     return [name for name in dict.fromkeys(crossing) if name in activations and model.specs[name].dtype is not None]
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """Runs a model as far as it is judged: up to any plugin, and up to `outputs` where those are given."""
+
+    compute: Compute
+    outputs: list[str] | None = None
+    on_integers: bool = False
+    activations: FloatActivations | None = None
+
+    def judged_part(self, model: Model, further_outputs: Sequence[str] = ()) -> Model:
+        """Returns the part of the model that is run."""
+        return before_plugins(model) if self.outputs is None else model.extract([*self.outputs, *further_outputs])
+
+    def __call__(self, candidate: Model, further_outputs: Sequence[str] = ()) -> Runner:
+        """Returns a runner of the judged part."""
+        part = self.judged_part(candidate, further_outputs)
+        if self.activations is None:
+            return self.runner(part)
+        return self.activations.resumed(self.runner(self.activations.downstream_part(part)))
+
+    def runner(self, model: Model) -> OnnxRunner:
+        """Returns a runner that rounds as an engine would."""
+        rounding = with_fp16_rounding(model, before_quantizers=False)
+        simulated = with_integer_arithmetic(rounding) if self.on_integers else rounding
+        return OnnxRunner(simulated, device=self.compute.device)
