@@ -1,18 +1,18 @@
 """The one definition of how a recording becomes a model's input, for calibration, verification and deployment."""
 
-import importlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from pipeline.core.errors import InputError, MachineError, one_line
+from pipeline.core.errors import InputError, one_line
 from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.core.options import DataOptions
 from pipeline.core.recipe import WaveformScale
 from pipeline.core.samples import Arrays
+from pipeline.data import import_extra
 from pipeline.data.limits import MAX_AUDIO_SECONDS
+from pipeline.data.model.inputs import described_inputs, fixed_size
 
 USUAL_RATE = 16_000  # of nearly every speech model
 HUGGING_FACE_INPUT = "input_values"  # its feature extractor standardizes each recording by default
@@ -45,7 +45,7 @@ class AudioInput:
             raise InputError(f"{subject} holds NaN or infinite samples. Replace it.")
         wave = samples.mean(axis=1, dtype=np.float32)
         if rate != self.rate:
-            wave = _library("soxr").resample(wave, rate, self.rate)
+            wave = import_extra("soxr", "audio").resample(wave, rate, self.rate)
         if self.fixed_length and len(wave) > self.fixed_length:
             raise InputError(
                 f"{subject} lasts {len(wave) / self.rate:.2f} s, and the model takes "
@@ -72,14 +72,20 @@ def takes_a_waveform(model: Model) -> bool:
 
 def audio_input_for(model: Model, options: DataOptions) -> AudioInput:
     """Resolves the user's options and the model's inputs into one conversion."""
-    waves = list(filter(_is_waveform, model.inputs))
-    masks = [spec for spec in model.inputs if "mask" in spec.name.lower() and len(spec.shape or ()) == 2]
-    lengths = [spec for spec in model.inputs if "len" in spec.name.lower() and len(spec.shape or ()) == 1]
+    waves, masks, lengths = [], [], []
+    for spec in model.inputs:
+        name, rank = spec.name.lower(), len(spec.shape or ())
+        if _is_waveform(spec):
+            waves.append(spec)
+        elif "mask" in name and rank == 2:
+            masks.append((spec.name, str(spec.dtype)))
+        elif "len" in name and rank == 1:
+            lengths.append((spec.name, str(spec.dtype)))
     if len(waves) != 1 or len(model.inputs) != 1 + len(masks) + len(lengths):
-        inputs = ", ".join(f"{each.name!r} {each.dtype} {list(each.shape or ())}" for each in model.inputs)
         raise InputError(
             f"Recordings can feed a model with one float input [N, samples], beside its mask or length. {model.label} "
-            f"takes {inputs}. For features such as a spectrogram, give .npz files or a data-loader script."
+            f"takes {described_inputs(model)}. For features such as a spectrogram, give .npz files or a data-loader "
+            "script."
         )
     (wave,) = waves
     shape = wave.shape or ()
@@ -89,15 +95,15 @@ def audio_input_for(model: Model, options: DataOptions) -> AudioInput:
         scale=options.waveform or ("standard" if wave.name == HUGGING_FACE_INPUT else "unit"),
         dtype=str(wave.dtype),
         has_channel_axis=len(shape) == 3,
-        fixed_length=shape[-1] if isinstance(shape[-1], int) and shape[-1] > 0 else None,
-        masks=tuple((spec.name, str(spec.dtype)) for spec in masks),
-        lengths=tuple((spec.name, str(spec.dtype)) for spec in lengths),
+        fixed_length=fixed_size(shape[-1]),
+        masks=tuple(masks),
+        lengths=tuple(lengths),
     )
 
 
 def read_audio(path: Path, remedy: str = "Replace it, or pass --skip-corrupt") -> tuple[np.ndarray, int]:
     """Returns a file's samples as float32 [frames, channels] in -1..1, and their rate."""
-    soundfile = _library("soundfile")
+    soundfile = import_extra("soundfile", "audio")
     try:
         with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
             _check_length(file.frames, file.samplerate, path)
@@ -118,10 +124,3 @@ def _is_waveform(spec: TensorSpec) -> bool:
     shape = spec.shape or ()
     has_one_channel = len(shape) == 2 or (len(shape) == 3 and shape[1] == 1)
     return spec.is_float and has_one_channel and "mask" not in spec.name.lower()
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except (ImportError, OSError) as error:  # soundfile raises OSError without libsndfile
-        raise MachineError(f"Audio needs the {name} library. Install trt-pipeline with its `audio` extra.") from error

@@ -37,12 +37,13 @@ def refuse_unread_options(paths: Iterable[Path], options: DataOptions) -> None:
     """Raises if an option applies to none of the data sets, such as --preprocess where all are arrays."""
     paths = list(dict.fromkeys(paths))
     for names, readers, explanation in READERS:
-        given = [name for name in names if getattr(options, name)]
-        if "preprocess" in given and options.preprocess in DETECTOR_PRESETS:
-            given.remove("preprocess")
-        if given and paths and not any(readers & _possible_forms(path, options) for path in paths):
-            data = " or ".join(map(str, paths))
-            raise InputError(f"--{given[0].replace('_', '-')} does not apply to {data}: it {explanation}.")
+        for name in names:
+            if not getattr(options, name) or (name == "preprocess" and options.preprocess in DETECTOR_PRESETS):
+                continue
+            if paths and not any(readers & _possible_forms(path, options) for path in paths):
+                data = " or ".join(map(str, paths))
+                raise InputError(f"--{name.replace('_', '-')} does not apply to {data}: it {explanation}.")
+            break
 
 
 def exists_here(path: Path) -> bool:
@@ -54,15 +55,11 @@ def exists_here(path: Path) -> bool:
 def _possible_forms(path: Path, options: DataOptions) -> set[Form]:
     suffix = path.suffix.lower()
     if held := options.held_data.get(str(path)):
-        return _possible_forms(held.images[0], options) if held.images else {"arrays"}
+        return _possible_forms(held.files[0], options) if held.files else {"arrays"}
     if SCRIPT.fullmatch(str(path)):
         return {"arrays"}
     if exists(path) and path.is_dir():
-        suffixes = {file.suffix.lower() for file in files_under(path)}
-        if suffixes.isdisjoint(IMAGE_SUFFIXES):
-            return {"arrays"} if suffixes.isdisjoint(AUDIO_SUFFIXES) else {"audio"}
-        forms: set[Form] = {"images", "COCO"} if ".json" in suffixes else {"images"}
-        return forms if suffixes.isdisjoint(AUDIO_SUFFIXES) else forms | {"audio"}
+        return _forms_in(path)
     if suffix in ARRAY_SUFFIXES:
         return {"arrays"}
     if suffix in TEXT_SUFFIXES:
@@ -75,3 +72,15 @@ def _possible_forms(path: Path, options: DataOptions) -> set[Form]:
     if suffix == ".json" and exists(path):
         return {"arrays" if is_json_list(path) else "COCO"}
     return set(get_args(Form))  # a shared recipe may name data that this machine doesn't have
+
+
+def _forms_in(folder: Path) -> set[Form]:
+    suffixes = {file.suffix.lower() for file in files_under(folder)}
+    forms: set[Form] = set()
+    if suffixes & IMAGE_SUFFIXES:
+        forms.add("images")
+        if ".json" in suffixes:
+            forms.add("COCO")
+    if suffixes & AUDIO_SUFFIXES:
+        forms.add("audio")
+    return forms or {"arrays"}

@@ -14,7 +14,9 @@ from pipeline.data.limits import MAX_IMAGE_PIXELS
 # Pillow reads more, some of it by starting other programs.
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 IN_A_DATA_SET = "Replace it, or pass --skip-corrupt"
+JPEG_START = b"\xff\xd8"
 JPEG_END = b"\xff\xd9"
+MOST_12_BIT = 0xFFF
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_IMAGE_PIXELS is the limit
 MOST_MASK_VALUES = 16  # chosen: a grey file with no more values than this is a mask, and not a photograph
 MOST_MASK_COLOURS = 64  # chosen likewise, for telling a mask from the photograph beside it
@@ -26,20 +28,20 @@ def read_image(path: Path, remedy: str = IN_A_DATA_SET) -> np.ndarray:
     EXIF rotation is applied and alpha is dropped, as `cv2.imread` does.
     """
     try:
-        return _decode(Path(path).read_bytes())
+        return _decode_photo(Path(path).read_bytes())
     except Exception as error:  # decoders raise many exception types on damaged files
-        raise unreadable(path, error, remedy) from error
+        raise _unreadable(path, error, remedy) from error
 
 
 def decode_image(raw: bytes, subject: str) -> np.ndarray:
     """Reads an image file's bytes in the same way."""
     try:
-        return _decode(raw)
+        return _decode_photo(raw)
     except Exception as error:
         raise InputError(f"{subject} cannot be read: {_cause(error)}. Give the bytes of an image file.") from error
 
 
-def unreadable(path: Path, error: Exception, remedy: str = IN_A_DATA_SET) -> InputError:
+def _unreadable(path: Path, error: Exception, remedy: str = IN_A_DATA_SET) -> InputError:
     """Returns the error for an image that cannot be read, with its cause."""
     return InputError(f"Cannot read the image {path}: {_cause(error)}. {remedy}.")
 
@@ -52,6 +54,29 @@ def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or one_line(error)
 
 
+def _decode_photo(raw: bytes) -> np.ndarray:
+    pixels = _decode(raw)
+    if not raw.startswith(JPEG_START) and pixels.max() <= MOST_12_BIT >> 8:
+        with open_image(raw) as image:
+            if image.mode.startswith("I"):
+                _refuse_unscaled(np.asarray(image))
+            elif image.format in ("PNG", "TIFF"):  # Pillow keeps only 8 bits of colour
+                whole = cv2.imdecode(np.frombuffer(raw, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+                if whole is not None and whole.dtype == np.uint16:
+                    _refuse_unscaled(whole)
+    return pixels
+
+
+def _refuse_unscaled(values: np.ndarray) -> None:
+    """Raises for 16-bit pixels that use 12 bits or fewer. One image cannot show which value is white."""
+    was_widened = not (values % 257).any() or not (values % 256).any()  # from 8 bits, so it is really dark
+    if values.max() <= MOST_12_BIT and not was_widened:
+        raise ValueError(
+            f"its 16-bit pixels reach only {values.max()}, as a 12-bit camera's do, and would be read as nearly "
+            "black. Scale them to 0..65535, or to 8 bits, as they were for training"
+        )
+
+
 def _decode(raw: bytes) -> np.ndarray:
     with open_image(raw) as image:
         # OpenCV is quicker, but some versions fill a truncated JPEG with grey and report nothing.
@@ -60,12 +85,12 @@ def _decode(raw: bytes) -> np.ndarray:
             if bgr is not None:
                 return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, bgr)
         image.load()
-        return upright_rgb(image)
+        return _upright_rgb(image)
 
 
 def open_image(raw: bytes) -> Image.Image:
     """Opens an image without decoding it, if its format and size are allowed."""
-    if raw.startswith(b"\xff\xd8"):  # avoids loading every other decoder
+    if raw.startswith(JPEG_START):  # avoids loading every other decoder
         formats = ["JPEG"]
     else:
         Image.init()
@@ -78,6 +103,15 @@ def open_image(raw: bytes) -> Image.Image:
 
 def upright_rgb(image: Image.Image) -> np.ndarray:
     """Returns a PIL image as height x width x 3 uint8 RGB, with its EXIF rotation applied."""
+    try:
+        if image.mode.startswith("I"):
+            _refuse_unscaled(np.asarray(image))
+        return _upright_rgb(image)
+    except ValueError as error:
+        raise InputError(f"The PIL image cannot be read: {error}.") from error
+
+
+def _upright_rgb(image: Image.Image) -> np.ndarray:
     image = ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode.startswith("I"):
         gray = np.asarray(image)
@@ -99,7 +133,7 @@ def read_mask(path: Path) -> np.ndarray:
     except InputError:
         raise
     except Exception as error:  # decoders raise many exception types on damaged files
-        raise unreadable(path, error) from error
+        raise _unreadable(path, error) from error
     if values.ndim == 3 and values.shape[2] > 2 and np.ptp(values[..., :3], axis=2).any():
         raise InputError(
             f"The mask {path} is in colour, so its classes are unknown. Save it as grey or with a palette."
@@ -131,6 +165,6 @@ def is_grey(path: Path) -> bool:
 
 def _pixels_if_readable(path: Path) -> np.ndarray | None:
     try:
-        return read_image(path)
-    except InputError:  # it is named when it is read as a sample or a mask
+        return _decode(path.read_bytes())  # a 16-bit mask has small values
+    except Exception:  # it is named when it is read as a sample or a mask
         return None

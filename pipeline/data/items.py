@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from pipeline.core.files import hash_values
 from pipeline.core.graph.model import Model
 from pipeline.core.runtime.parallel import in_order
 from pipeline.core.samples import Arrays, Batch, Sample, Source
+from pipeline.data.model.inputs import fixed_size
 from pipeline.data.preprocess import Preprocessing
 
 
@@ -37,6 +40,11 @@ class Item(ABC):
         self.known_digest = self.known_digest or self.hash_content()
         return self.known_digest
 
+    @cached_property
+    def label_digest(self) -> str:
+        """The hash of the label, which may have to read a mask."""
+        return hash_values(self.label_values())
+
 
 @dataclass(frozen=True)
 class BatchAxis:
@@ -47,10 +55,11 @@ class BatchAxis:
     @classmethod
     def of(cls, model: Model) -> "BatchAxis | None":
         """Returns the model's batch axis, or None if its inputs share none."""
-        if not all(spec.shape for spec in model.inputs):
-            return None
-        leading = (spec.shape[0] for spec in model.inputs if spec.shape)
-        sizes = {dim if isinstance(dim, int) and dim > 0 else None for dim in leading}
+        sizes = set()
+        for spec in model.inputs:
+            if not spec.shape:
+                return None
+            sizes.add(fixed_size(spec.shape[0]))
         return cls(sizes.pop()) if len(sizes) == 1 else None
 
 
@@ -85,10 +94,11 @@ class ItemSource(Source):
         if self.rows == 1:
             return Batch(feeds[0], samples, self.stacked)
         # A fixed batch is padded by repeating real rows: zeros would bias the calibration statistics.
-        padding = self.rows - len(feeds) if self.axis and self.axis.size else 0
-        filled = [feeds[row % len(feeds)] for row in range(len(feeds) + padding)]
-        feed = {name: np.concatenate([row[name] for row in filled]) for name in feeds[0]}
-        return Batch(feed, samples, padding=padding)
+        filled = list(islice(cycle(feeds), self.rows))
+        feed = {}
+        for name in feeds[0]:
+            feed[name] = np.concatenate([row[name] for row in filled])
+        return Batch(feed, samples, padding=self.rows - len(feeds))
 
     def smallest_shapes(self) -> dict[str, tuple[int, ...]]:
         preprocessing = self.preprocessing
@@ -109,10 +119,10 @@ class ItemSource(Source):
         return [item.digest() for item in self.items]
 
     def fingerprint(self) -> str:
-        labels = [hash_values(item.label_values()) for item in self.items] if self.labelled else None
+        labels = [item.label_digest for item in self.items] if self.labelled else None
         preprocessing = self.preprocessing and self.preprocessing.to_json()
         return hash_values(self.sample_hashes(), labels, self.class_names, preprocessing, self.stacked, self.rows)
 
     def content_digest(self) -> str:
-        labels = [hash_values(item.label_values()) if self.labelled else "" for item in self.items]
+        labels = [item.label_digest if self.labelled else "" for item in self.items]
         return hash_values(sorted(zip(self.sample_hashes(), labels, strict=True)))

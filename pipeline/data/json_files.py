@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import InputError, one_line
-from pipeline.core.files import read_text, text_chunks
+from pipeline.core.files import CHUNK_CHARACTERS, read_text, text_chunks
 from pipeline.data.limits import MAX_JSON_BYTES
 
 
@@ -21,44 +21,34 @@ def read_json(path: Path) -> Any:
 
 def is_json_list(path: Path) -> bool:
     """Returns whether the file's top-level value is a list, reading only its start."""
-    with closing(text_chunks(path)) as chunks:
-        return _skip_space("", chunks).startswith("[")
+    for chunk in text_chunks(path):
+        if not chunk.isspace():
+            return chunk.lstrip().startswith("[")
+    return False
 
 
 def json_elements(path: Path) -> Iterator[Any]:
     """Yields the elements of a file's top-level list. Only one element is in memory at a time."""
-    with _parsing(path), closing(text_chunks(path)) as chunks:
-        text = _skip_space(_skip_space("", chunks)[1:], chunks)
-        while not text.startswith("]"):
-            element, text = _next_value(text, chunks)
-            yield element
-            text = _skip_space(text, chunks)
-            if not text.startswith((",", "]")):
-                raise ValueError("its list is not closed")
-            text = _skip_space(text.removeprefix(","), chunks)
-        if _skip_space(text[1:], chunks):
-            raise ValueError("more follows its list")
+    import ijson
 
-
-def _next_value(text: str, chunks: Iterator[str]) -> tuple[Any, str]:
-    wanted = 1
-    while True:
-        try:
-            value, end = json.JSONDecoder().raw_decode(text)
-            return value, text[end:]
-        except json.JSONDecodeError:
-            _check_size(len(text))
-            if not (more := "".join(islice(chunks, wanted))):
-                raise
-            text += more
-            wanted *= 2  # so that a long element is not parsed once for each chunk
-
-
-def _skip_space(text: str, chunks: Iterator[str]) -> str:
-    text = text.lstrip()
-    while not text and (more := next(chunks, "")):
-        text = more.lstrip()
-    return text
+    # `ijson.items` would do this, but its memory grows with the square of the nesting.
+    events, builder = ijson.sendable_list(), ijson.ObjectBuilder()
+    parser = ijson.basic_parse_coro(events, use_float=True)
+    depth = element_size = 0
+    with _parsing(path, ijson.JSONError), closing(text_chunks(path)) as chunks:
+        # The parser reads an unfinished string again with each piece, so the pieces grow with the element.
+        while piece := "".join(islice(chunks, 1 + element_size // CHUNK_CHARACTERS)):
+            element_size += len(piece)
+            _check_size(element_size)
+            parser.send(piece.encode())
+            for event, value in events:
+                builder.event(event, value)
+                depth += event.startswith("start") - event.startswith("end")
+                if depth == 1 and builder.value:
+                    element_size = 0
+                    yield builder.value.pop()
+            events.clear()
+        parser.close()
 
 
 def _check_size(size: int) -> None:
@@ -67,8 +57,8 @@ def _check_size(size: int) -> None:
 
 
 @contextmanager
-def _parsing(path: Path) -> Iterator[None]:
+def _parsing(path: Path, syntax_error: type[Exception] = ValueError) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError, syntax_error) as error:
         raise InputError(f"Cannot read {path} as JSON: {one_line(error)}. Export or copy it again.") from error

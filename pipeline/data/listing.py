@@ -1,7 +1,7 @@
 """Finding the files of a data set, in an order that is the same on every machine."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from pipeline.core.errors import InputError
@@ -34,7 +34,7 @@ AUDIO_SUFFIXES = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3"})
 ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__")
 # What each command leaves. A folder that was copied without its hidden part is known by these.
-TELLING_PAIRS = ({FLOAT_MODEL, STATS}, {MODEL, PLAN}, {BUILD_RECORD, BUILD_LOG}, {REPORT, JUNIT})
+OUTPUT_PAIRS = ({FLOAT_MODEL, STATS}, {MODEL, PLAN}, {BUILD_RECORD, BUILD_LOG}, {REPORT, JUNIT})
 FORMAT_PREFIX = b'{"format":"trt-pipeline-'
 HEAD_BYTES = 64
 
@@ -57,13 +57,16 @@ def files_under(folder: Path) -> list[Path]:
         if real not in seen:
             seen.add(real)
             for entry in entries_of(current):
-                (pending if entry.is_dir() else found).append(current / entry.name)
+                if entry.is_dir():
+                    pending.append(current / entry.name)
+                else:
+                    found.append(current / entry.name)
         if len(found) > MAX_SAMPLES:
             raise InputError(f"{folder} holds over {MAX_SAMPLES:,} files. Give a folder with only the samples.")
     return sorted(found, key=lambda path: path.parts)
 
 
-def with_suffix(files: list[Path], suffixes: frozenset[str]) -> list[Path]:
+def with_suffix(files: list[Path], suffixes: Collection[str]) -> list[Path]:
     """Returns the files with one of these lower-case suffixes, ignoring case."""
     return [path for path in files if path.suffix.lower() in suffixes]
 
@@ -91,21 +94,39 @@ def exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
+def first_existing(paths: Iterable[Path]) -> Path | None:
+    """Returns the first of these paths that exists."""
+    return next(filter(exists, paths), None)
+
+
+def last_folder_named(path: Path, names: Collection[str]) -> int | None:
+    """Returns the index among the path's parts of the last that has one of these lower-case names."""
+    for at in reversed(range(len(path.parts))):
+        if path.parts[at].lower() in names:
+            return at
+    return None
+
+
+def with_part(path: Path, at: int, name: str) -> Path:
+    """Returns the path with one part replaced, as labels/val is images/val."""
+    return Path(*path.parts[:at], name, *path.parts[at + 1 :])
+
+
 def entries_of(folder: Path) -> Iterator[os.DirEntry[str]]:
     """Returns what lies directly in a folder and may be data, in reverse order of name."""
     try:
         with os.scandir(folder) as found:
             entries = {entry.name: entry for entry in found}
-        names = entries.keys() - output_names(folder, entries.keys())
+        names = entries.keys() - _own_outputs(folder, entries.keys())
         return (entries[name] for name in sorted(names, reverse=True) if not is_ignored(name))
     except OSError as error:
         raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
 
 
-def output_names(folder: Path, names: Collection[str]) -> set[str]:
-    """Returns the names that are ours in a folder with these entries: none, unless it is an output folder."""
+def _own_outputs(folder: Path, names: Collection[str]) -> set[str]:
+    """Returns which of a folder's entries this package wrote, since --out may lie among the data."""
     was_published = WORK in names and (folder / WORK / LEDGER).is_file()
-    if not was_published and not any(pair.issubset(names) for pair in TELLING_PAIRS):
+    if not was_published and not any(pair.issubset(names) for pair in OUTPUT_PAIRS):
         return set()
     ours = {*STEPS, LAST_GOOD, REPLACED, ACCEPTED}
     if (folder / DEMO_INPUTS / DEMO_LEDGER).is_file():

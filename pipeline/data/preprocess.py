@@ -17,7 +17,7 @@ from pipeline.core.recipe import Recipe, Resize
 from pipeline.core.samples import Arrays, Geometry
 from pipeline.data.limits import MAX_INPUT_SIDE
 from pipeline.data.model.charset import is_ctc, lists_its_characters
-from pipeline.data.model.side_inputs import SideInput, can_fill, side_inputs
+from pipeline.data.model.inputs import SideInput, can_fill, described_inputs, fixed_size, side_inputs
 from pipeline.data.model.yolo import has_yolo_metadata, is_yolo
 
 Layout = Literal["NCHW", "NHWC"]
@@ -127,7 +127,9 @@ class Preprocessing:
         from pipeline.data.resizing import channels_first
 
         planar = self.layout == "NCHW"
-        pixels = (channels_first(pixels) if planar else np.ascontiguousarray(pixels))[None]
+        if planar:
+            pixels = channels_first(pixels)
+        pixels = np.ascontiguousarray(pixels)[None]
         if np.dtype(self.dtype).kind != "f":
             return pixels.astype(self.dtype)
         values = np.divide(pixels, np.float32(self.divisor), dtype=np.float32)
@@ -165,7 +167,9 @@ class Preprocessing:
             pixels, geometry = resizing.stretch(image, size)
         if self.channel_order == "gray":
             return resizing.to_gray(pixels), geometry
-        return pixels[..., ::-1] if self.channel_order == "bgr" else pixels, geometry
+        if self.channel_order == "bgr":
+            pixels = pixels[..., ::-1]
+        return pixels, geometry
 
 
 def preprocessing_for(model: Model, recipe: Recipe | PreprocessOptions) -> Preprocessing:
@@ -182,7 +186,6 @@ def preprocessing_for(model: Model, recipe: Recipe | PreprocessOptions) -> Prepr
         (height, width), pad = _line_size(fixed, model, options, preset), LINE_PAD
     else:
         height, width = _size(fixed, model, options, preset)
-    shape = (1, channels, height, width) if layout == "NCHW" else (1, height, width, channels)
     order: Literal["rgb", "bgr", "gray"] = "gray" if channels == 1 else options.channel_order or preset.channel_order
     if not spec.is_float:
         if options.mean or options.std:
@@ -191,12 +194,25 @@ def preprocessing_for(model: Model, recipe: Recipe | PreprocessOptions) -> Prepr
     mean = _per_channel("--mean", options.mean, preset.mean, order)
     std = _per_channel("--std", options.std, preset.std, order)
     _check_normalization(mean, std, preset.divisor)
-    return Preprocessing(
-        *(name, spec.name, height, width, resize, preset.divisor, mean, std, order, layout),
+    preprocessing = Preprocessing(
+        preset=name,
+        input_name=spec.name,
+        height=height,
+        width=width,
+        resize=resize,
+        divisor=preset.divisor,
+        mean=mean,
+        std=std,
+        channel_order=order,
+        layout=layout,
         dtype=str(spec.dtype),
         crop_fraction=preset.crop_fraction,
         pad=pad,
-        side_inputs=side_inputs(model, spec, shape, (width, height)) if len(model.inputs) > 1 else (),
+    )
+    if len(model.inputs) == 1:
+        return preprocessing
+    return dataclasses.replace(
+        preprocessing, side_inputs=side_inputs(model, spec, preprocessing.shape, (width, height))
     )
 
 
@@ -221,8 +237,8 @@ def refuse_unprepared(feed: Arrays, where: Path, options: PreprocessOptions) -> 
     if options.preprocess is None or options.mean or options.std:
         return
     preset = PRESETS[options.preprocess]
-    black = min((0 - mean) / std for mean, std in zip(preset.mean, preset.std, strict=True))
-    white = max((255 / preset.divisor - mean) / std for mean, std in zip(preset.mean, preset.std, strict=True))
+    mean, std = np.array(preset.mean), np.array(preset.std)
+    black, white = ((0 - mean) / std).min(), ((255 / preset.divisor - mean) / std).max()
     slack = (white - black) / 10  # chosen: cubic resizing overshoots a little
     for name, array in feed.items():
         is_image = array.ndim == 4 and array.dtype.kind == "f" and array.size
@@ -236,20 +252,19 @@ def refuse_unprepared(feed: Arrays, where: Path, options: PreprocessOptions) -> 
 
 def _image_input(model: Model) -> TensorSpec:
     others = [spec for spec in model.inputs if not can_fill(spec)]
-    spec = others[0] if len(others) == 1 else None
-    if spec is None or len(spec.shape or ()) != 4 or not (spec.is_float or spec.dtype in (np.uint8, np.int32)):
-        inputs = ", ".join(f"{each.name!r} {each.dtype} {list(each.shape or ())}" for each in model.inputs)
-        raise InputError(
-            f"Images can feed a model with one 4-dimensional float or uint8 input, beside its size or a mask. "
-            f"{model.label} takes {inputs}. "
-            "Give the data as .npz files or a data-loader script."
-        )
-    return spec
+    if len(others) == 1:
+        (spec,) = others
+        if len(spec.shape or ()) == 4 and (spec.is_float or spec.dtype in (np.uint8, np.int32)):
+            return spec
+    raise InputError(
+        "Images can feed a model with one 4-dimensional float or uint8 input, beside its size or a mask. "
+        f"{model.label} takes {described_inputs(model)}. Give the data as .npz files or a data-loader script."
+    )
 
 
 def _layout(spec: TensorSpec, model: Model) -> tuple[Layout, int, list[int | None]]:
     """Returns the layout, the channel count, and the height and width where they are fixed."""
-    _, first, middle, last = (dim if isinstance(dim, int) and dim > 0 else None for dim in spec.shape or ())
+    _, first, middle, last = map(fixed_size, spec.shape or ())
     if first in (1, 3) or (first is None and last not in (1, 3)):
         return "NCHW", first or 3, [middle, last]
     if last in (1, 3):

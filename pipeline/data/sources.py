@@ -14,14 +14,15 @@ from pipeline.data.arrays.files import arrays_in
 from pipeline.data.arrays.polygraphy import DEFAULT_FUNCTION, json_records, script_records
 from pipeline.data.arrays.source import FeedRecord, source_of_feeds, source_of_stack
 from pipeline.data.audio import takes_a_waveform
-from pipeline.data.file_source import audio_source, image_source
+from pipeline.data.file_source import file_source
 from pipeline.data.forms import SCRIPT
-from pipeline.data.in_memory import source_of_images
+from pipeline.data.in_memory import source_of_paths
 from pipeline.data.items import ItemSource
 from pipeline.data.json_files import is_json_list, read_json
 from pipeline.data.labels.class_folders import files_by_class
 from pipeline.data.labels.coco import images_of_coco, is_coco
-from pipeline.data.labels.dataset_folder import DatasetFolder, dataset_folder
+from pipeline.data.labels.data_yaml import images_of_yaml
+from pipeline.data.labels.dataset_folder import DatasetFolder, dataset_folder, warn_of_unread_labels, with_labels_inside
 from pipeline.data.labels.files import FileSet, unlabelled
 from pipeline.data.labels.lists import read_label_list
 from pipeline.data.labels.targets import Companions, find_companions, with_targets
@@ -120,20 +121,17 @@ def _open_file(path: Path, model: Model, options: DataOptions, split: Split, lab
     suffix = path.suffix.lower()
     if suffix in TEXT_SUFFIXES:
         return _open_table(path, model, options, labels)
-    if suffix in AUDIO_SUFFIXES:
-        return audio_source(unlabelled(path.parent, [path]), path, model, options)
     if suffix in ARRAY_SUFFIXES:
         return source_of_stack(FeedRecord(path.name, str(path), arrays_in(path)), model, options, labels)
     if suffix in (".yaml", ".yml"):
-        from pipeline.data.labels.data_yaml import images_of_yaml
-
-        return image_source(images_of_yaml(path, model, options, split, labels), path, model, options)
+        return file_source(images_of_yaml(path, model, options, split, labels), path, model, options)
     if suffix == ".json":
-        if not is_json_list(path) and is_coco(document := read_json(path)):
-            return image_source(images_of_coco(document, path, model, options, labels), path, model, options)
+        document = None if is_json_list(path) else read_json(path)
+        if document and is_coco(document):
+            return file_source(images_of_coco(document, path, model, options, labels), path, model, options)
         return source_of_feeds(json_records([path], path), model, options, labels)
-    if suffix in IMAGE_SUFFIXES:
-        return source_of_images([path], path, model, options, labels)
+    if suffix in IMAGE_SUFFIXES | AUDIO_SUFFIXES:
+        return source_of_paths([path], path, model, options, labels)
     if suffix in (".pkl", ".pickle", ".pt", ".pth"):
         raise InputError(f"{path} is a pickle, which is never loaded. Save the arrays with np.savez.")
     remedy = "Save the sheet as CSV" if suffix in (".xlsx", ".xls", ".ods") else f"Give --{split} {FORMS}"
@@ -151,8 +149,7 @@ def _open_table(path: Path, model: Model, options: DataOptions, labels: bool) ->
     if not rows:
         return text_source(path, model, options, labels)
     found = files_of_list(rows, path, model, options, labels)
-    is_audio = found.entries[0].path.suffix.lower() in AUDIO_SUFFIXES
-    return (audio_source if is_audio else image_source)(found, path, model, options)
+    return file_source(found, path, model, options)
 
 
 def _open_recordings(
@@ -166,7 +163,7 @@ def _open_recordings(
         found = with_transcripts(found, folder, files, options)
         if found.labelled and not is_ctc(model, options):
             refuse_unused(folder, model, options)
-    return audio_source(found, folder, model, options)
+    return file_source(found, folder, model, options)
 
 
 def _open_folder(root: Path, model: Model, options: DataOptions, split: Split, labels: bool) -> ItemSource:
@@ -185,9 +182,11 @@ def _open_folder(root: Path, model: Model, options: DataOptions, split: Split, l
         return _open_recordings(folder, files, model, options, split, labels)
     if images:
         images, companions = find_companions(images, gives_a_map(model, options))
-        found = _labelled_images(data._replace(images=images), companions, model, options, split) if labels else None
-        return image_source(found or unlabelled(folder, images), folder, model, options)
-    if saved := [path for path in with_suffix(files, frozenset({".json"})) if not is_own_json(path)]:
+        found = None
+        if labels:
+            found = _labelled_images(data._replace(images=images), companions, model, options, split)
+        return file_source(found or unlabelled(folder, images), folder, model, options)
+    if saved := [path for path in with_suffix(files, [".json"]) if not is_own_json(path)]:
         return source_of_feeds(json_records(saved, folder), model, options, labels)
     raise InputError(f"{folder} holds no images, recordings, .npz or .npy files. Give --{split} {FORMS}.")
 
@@ -195,7 +194,6 @@ def _open_folder(root: Path, model: Model, options: DataOptions, split: Split, l
 def _labelled_images(
     data: DatasetFolder, companions: Companions, model: Model, options: DataOptions, split: Split
 ) -> FileSet | None:
-    from pipeline.data.labels.dataset_folder import warn_of_unread_labels, with_labels_inside  # it imports yaml
 
     found, plain = None, unlabelled(data.samples, data.images)
     if is_ctc(model, options):

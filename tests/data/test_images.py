@@ -64,6 +64,26 @@ def test_sixteen_bits_are_scaled_not_clipped(tmp_path, suffix, gray):
     assert distance(read_image(tmp_path / f"a{suffix}"), RGB[..., [0, 0, 0]] if gray else RGB) == 0
 
 
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("gray", [True, False])
+def test_twelve_bits_in_sixteen_are_refused_and_a_dark_image_is_not(tmp_path, suffix, gray):
+    def saved(pixels):
+        cv2.imwrite(str(tmp_path / f"a{suffix}"), pixels[..., 0] if gray else pixels[..., ::-1])
+        return tmp_path / f"a{suffix}"
+
+    with pytest.raises(InputError, match=r"12-bit.*Scale them"):
+        read_image(saved(RGB.astype(np.uint16) * 16))
+    dark = (RGB[..., [0, 0, 0]] if gray else RGB) // 16
+    for pixels in (dark, dark.astype(np.uint16) * 257, dark.astype(np.uint16) * 256):
+        assert distance(read_image(saved(pixels)), dark) == 0
+
+
+def test_a_sixteen_bit_mask_among_the_images_is_still_a_mask(tmp_path):
+    save_image(tmp_path / "a.jpg")
+    cv2.imwrite(str(tmp_path / "a_mask.png"), (RGB[..., 0] > 128).astype(np.uint16))
+    assert opened(tmp_path, labels=False).sample_names() == ["a.jpg"]
+
+
 def test_float_pixels_are_refused(tmp_path):
     Image.fromarray(RGB[..., 0].astype(np.float32)).save(tmp_path / "depth.tif")
     with pytest.raises(InputError, match=r"depth\.tif.*floats"):

@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.data.arrays.files import UNNAMED
+from pipeline.data.model.inputs import fixed_size
 
 T = TypeVar("T")
 LABEL_KEYS = ("label", "labels")
@@ -24,12 +25,13 @@ def by_input(arrays: Mapping[str, T], model: Model, where: str) -> dict[str, T]:
         and set(map(str.lower, arrays)) - {*TARGET_KEYS, *OTHER_LABEL_KEYS} == {UNNAMED}
     ):
         return {names[0]: arrays[UNNAMED]}
-    if missing := [name for name in names if name not in arrays]:
-        contents = "one unnamed array" if list(arrays) == [UNNAMED] else str(list(arrays))[:200]
-        raise InputError(
-            f"{where} has no array for input {missing[0]!r}: it holds {contents}, and {model.label} takes {names}. "
-            "Save an array under each input's name."
-        )
+    for name in names:
+        if name not in arrays:
+            contents = "one unnamed array" if list(arrays) == [UNNAMED] else str(list(arrays))[:200]
+            raise InputError(
+                f"{where} has no array for input {name!r}: it holds {contents}, and {model.label} takes {names}. "
+                "Save an array under each input's name."
+            )
     return {name: arrays[name] for name in names}
 
 
@@ -37,16 +39,19 @@ def label_of(arrays: Mapping[str, T], model: Model, keys: Sequence[str] = LABEL_
     """Returns the array under one of these keys, in any case, unless the model has an input of that name."""
     inputs = {spec.name for spec in model.inputs}
     others = {name.lower(): array for name, array in arrays.items() if name not in inputs}
-    return next((others[key] for key in keys if key in others), None)
+    for key in keys:
+        if key in others:
+            return others[key]
+    return None
 
 
 def fits(shape: tuple[int, ...], dims: tuple[int | str | None, ...] | None) -> bool:
     """Returns whether a shape matches the declared dimensions. Dynamic and zero dimensions match any size."""
     if dims is None:
         return True
-    return len(shape) == len(dims) and all(
-        size == dim or not isinstance(dim, int) or dim == 0 for size, dim in zip(shape, dims, strict=True)
-    )
+    if len(shape) != len(dims):
+        return False
+    return all(fixed_size(dim) in (None, size) for size, dim in zip(shape, dims, strict=True))
 
 
 def wrong_shape(where: str, spec: TensorSpec, shape: tuple[int, ...]) -> InputError:
@@ -70,14 +75,17 @@ def as_input_type(array: np.ndarray, spec: TensorSpec, where: str) -> np.ndarray
     """Converts an array to the input's type. Raises on NaN, infinity, or any loss beyond float precision."""
     subject = f"{where}: {spec.name!r}"
     if array.dtype.kind == "f" and not np.isfinite(array).all():
-        position = [int(at) for at in np.argwhere(~np.isfinite(array))[0]]
+        position = np.argwhere(~np.isfinite(array))[0].tolist()
         what = "a NaN" if np.isnan(array[tuple(position)]) else "an infinite value"
         raise InputError(f"{subject} holds {what} at {position}. Correct or remove this sample.")
     if spec.dtype is None or array.dtype == spec.dtype:
         return array
     with np.errstate(all="ignore"):
         converted = array.astype(spec.dtype)
-    representable = np.array_equal(converted, array) if spec.dtype.kind in "iub" else np.isfinite(converted).all()
+    if spec.dtype.kind in "iub":
+        representable = np.array_equal(converted, array)
+    else:
+        representable = bool(np.isfinite(converted).all())
     if not representable:
         raise InputError(f"{subject} has {array.dtype} values that the input's {spec.dtype} cannot hold. Convert them.")
     return converted
@@ -89,4 +97,6 @@ def to_numpy(value: Any) -> np.ndarray:
         value = value.detach().cpu()
     elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy's
         value = value.get()
-    return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+    if hasattr(value, "numpy"):
+        value = value.numpy()
+    return np.asarray(value)

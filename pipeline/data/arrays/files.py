@@ -127,8 +127,11 @@ def arrays_in(path: Path) -> dict[str, StoredArray]:
             file.seek(0)
             return {UNNAMED: _header(file, path, path.stat().st_size)}
         with zipfile.ZipFile(file) as archive:
-            members = [info for info in archive.infolist() if info.filename.endswith(".npy")]
-            return {info.filename.removesuffix(".npy"): _member(archive, info, file, path) for info in members}
+            arrays = {}
+            for info in archive.infolist():
+                if info.filename.endswith(".npy"):
+                    arrays[info.filename.removesuffix(".npy")] = _member(archive, info, file, path)
+            return arrays
 
 
 def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: IO[bytes], path: Path) -> StoredArray:
@@ -142,9 +145,10 @@ def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: IO[bytes], pa
 
 
 def _header(stream: IO[bytes], path: Path, size: int) -> StoredArray:
-    first_version = np.lib.format.read_magic(stream) == (1, 0)
-    read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-    shape, fortran, dtype = read_header(stream)
+    if np.lib.format.read_magic(stream) == (1, 0):
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+    else:
+        shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
     stored = StoredArray(path, stream.tell(), shape, dtype, fortran)
     if min(shape, default=0) < 0 or (not dtype.hasobject and stored.offset + stored.nbytes > size):
         raise ValueError("it is truncated")

@@ -55,29 +55,38 @@ def spooled_records(feeds: Iterable[Mapping[str, np.ndarray]], path: Path, spool
 
 
 def _from_script(feed: Any) -> dict[str, np.ndarray]:
-    if not isinstance(feed, Mapping) and not hasattr(feed, "shape"):
-        raise TypeError(f"it yields a {type(feed).__name__}, not a dict of input names and arrays")
-    named = feed if isinstance(feed, Mapping) else {UNNAMED: feed}
-    return {str(name): to_numpy(value) for name, value in named.items()}
+    if isinstance(feed, Mapping):
+        return {str(name): to_numpy(value) for name, value in feed.items()}
+    if hasattr(feed, "shape"):
+        return {UNNAMED: to_numpy(feed)}
+    raise TypeError(f"it yields a {type(feed).__name__}, not a dict of input names and arrays")
 
 
 def _from_json(feeds: Iterable[Any], path: Path) -> Iterator[dict[str, np.ndarray]]:
+    other = InputError(
+        f"{path} is neither a COCO annotation file, which has `images` and `annotations`, "
+        "nor inputs saved by Polygraphy. Give one of those."
+    )
     for feed in feeds:
-        values = list(feed.values()) if isinstance(feed, dict) else []
-        if any(isinstance(value, dict) and "tensor" in value for value in values):
-            raise InputError(f"{path} holds pickled torch tensors, which are never loaded. Save NumPy arrays.")
-        if not values or not all(isinstance(value, dict) and "array" in value for value in values):
-            raise InputError(
-                f"{path} is neither a COCO annotation file, which has `images` and `annotations`, "
-                "nor inputs saved by Polygraphy. Give one of those."
-            )
-        yield {name: _decode(value["array"], name, path) for name, value in feed.items()}
+        if not feed or not isinstance(feed, dict):
+            raise other
+        arrays = {}
+        for name, value in feed.items():
+            if isinstance(value, dict) and "tensor" in value:
+                raise InputError(f"{path} holds pickled torch tensors, which are never loaded. Save NumPy arrays.")
+            if not isinstance(value, dict) or "array" not in value:
+                raise other
+            arrays[name] = _decode(value["array"], name, path)
+        yield arrays
 
 
 def _decode(text: Any, name: str, path: Path) -> np.ndarray:
     """Decodes one base64 array. Older Polygraphy versions wrote Latin-1 text, and wrapped the array in an archive."""
     try:
-        raw = text.encode("latin-1") if text.startswith(("\x93NUMPY", "PK\x03\x04")) else base64.b64decode(text)
+        if text.startswith(("\x93NUMPY", "PK\x03\x04")):
+            raw = text.encode("latin-1")
+        else:
+            raw = base64.b64decode(text)
         loaded = np.load(io.BytesIO(raw), allow_pickle=False)
         return loaded if isinstance(loaded, np.ndarray) else loaded[loaded.files[0]]
     except (*READ_ERRORS, *ARCHIVE_ERRORS, AttributeError, IndexError, MemoryError) as error:

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from pipeline.data.items import BatchAxis, Item, ItemSource
 from pipeline.data.limits import MAX_SAMPLE_BYTES, MAX_SAMPLES
 from pipeline.data.model.charset import is_ctc
 from pipeline.data.model.classes import model_classes
+from pipeline.data.model.inputs import fixed_size
 from pipeline.data.model.kinds import gives_a_map, is_classifier, is_unstated
 
 
@@ -50,13 +52,15 @@ class InputSlice:
 
     def read(self) -> np.ndarray:
         """Returns a copy of the values, in the shape that the model takes."""
-        values = self.stored.copy() if isinstance(self.stored, np.ndarray) else self.stored.read(self.index)
-        return values.reshape(self.shape)
+        if isinstance(self.stored, np.ndarray):
+            return self.stored.copy().reshape(self.shape)
+        return self.stored.read(self.index).reshape(self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles spooled arrays by value, since another machine cannot see this one's temporary files."""
-        spooled = isinstance(self.stored, StoredArray) and self.stored.spool is not None
-        return InputSlice, (self.spec, self.read() if spooled else self.stored, self.index, self.shape)
+        if isinstance(self.stored, StoredArray) and self.stored.spool is not None:
+            return InputSlice, (self.spec, self.read(), self.index, self.shape)
+        return InputSlice, (self.spec, self.stored, self.index, self.shape)
 
 
 class ArrayItem(Item):
@@ -96,18 +100,17 @@ def source_of_feeds(records: Iterable[FeedRecord], model: Model, options: DataOp
     """
     axis, listed = BatchAxis.of(model), list(records)
     feeds = [_whole_parts(record, model, axis) for record in listed]
-    fixed = axis.size if axis else None
-    uneven = fixed is not None and any(part.shape[0] != fixed for parts in feeds for part in parts)
-    by_row = axis is not None and (
-        uneven or _has_labels(listed[0], model, options) or _has_targets(listed[0], model, options)
-    )
+    by_row = False
+    if axis is not None:
+        sizes = {part.shape[0] for part in chain.from_iterable(feeds)}
+        is_uneven = axis.size is not None and sizes != {axis.size}
+        by_row = is_uneven or _has_labels(listed[0], model, options) or _has_targets(listed[0], model, options)
     spool = Spool(listed[0].where)
-    groups = [
-        _rows(record, parts, spool) if by_row else [ArrayItem(record.name, record.where, parts)]
-        for record, parts in zip(listed, feeds, strict=True)
-    ]
-    if by_row and fixed not in (None, 1):
-        _check_stackable([item for group in groups for item in group])
+    groups = []
+    for record, parts in zip(listed, feeds, strict=True):
+        groups.append(_rows(record, parts, spool) if by_row else [ArrayItem(record.name, record.where, parts)])
+    if axis and by_row and axis.size not in (None, 1):
+        _check_stackable(list(chain.from_iterable(groups)))
     return _source(listed, groups, by_row, model, options, labels)
 
 
@@ -135,9 +138,9 @@ def source_of_stack(record: FeedRecord, model: Model, options: DataOptions, labe
 
 
 def _inputs(record: FeedRecord, model: Model) -> list[tuple[TensorSpec, StoredArray]]:
-    for name, stored in record.arrays.items():
-        if len(record.arrays) == 1:  # a dict saved by np.save: its keys cannot be seen
-            check_numeric(stored.dtype, name, record.where)
+    if len(record.arrays) == 1:  # a dict saved by np.save: its keys cannot be seen
+        ((name, stored),) = record.arrays.items()
+        check_numeric(stored.dtype, name, record.where)
     arrays = by_input(record.arrays, model, record.where)
     for name, stored in arrays.items():
         check_numeric(stored.dtype, name, record.where)
@@ -180,7 +183,7 @@ def _feeds_along(spec: TensorSpec, stored: StoredArray, where: str, spool: Spool
     if fits(inner, spec.shape):
         seekable = stored.seekable(spool)
         return [InputSlice(spec, seekable, at, inner) for at in range(total)]
-    step = spec.shape[0] if spec.shape and isinstance(spec.shape[0], int) and spec.shape[0] else 1
+    step = fixed_size((spec.shape or (1,))[0]) or 1
     if total % step or not fits((step, *inner), spec.shape):
         raise wrong_shape(where, spec, stored.shape)
     seekable = stored.seekable(spool)
@@ -197,11 +200,12 @@ def _common_count(counts: dict[str, int], where: str) -> int:
 
 
 def _check_stackable(items: list[ArrayItem]) -> None:
-    if mismatched := next((item for item in items if item.shapes != items[0].shapes), None):
-        raise InputError(
-            f"{mismatched.where} and {items[0].where} differ in shape, so they cannot share the model's fixed batch. "
-            "Save whole batches."
-        )
+    for item in items:
+        if item.shapes != items[0].shapes:
+            raise InputError(
+                f"{item.where} and {items[0].where} differ in shape, so they cannot share the model's fixed batch. "
+                "Save whole batches."
+            )
 
 
 def _has_labels(record: FeedRecord, model: Model, options: DataOptions) -> bool:
@@ -246,23 +250,25 @@ def _source(
     options: DataOptions,
     labels: bool,
 ) -> ItemSource:
-    source = ItemSource([item for group in groups for item in group], BatchAxis.of(model), stacked)
-    if labels and any(_has_labels(record, model, options) for record in records):
+    source = ItemSource(list(chain.from_iterable(groups)), BatchAxis.of(model), stacked)
+    if not labels:
+        return source
+    if any(_has_labels(record, model, options) for record in records):
         classes = model_classes(model, options)
         for record, group in zip(records, groups, strict=True):
             for item, index in zip(group, _class_indices(record, len(group), classes.count, model), strict=True):
                 item.class_index = index
         source.labelled, source.class_names = True, classes.names
-    elif labels and any(_has_targets(record, model, options) for record in records):
+    elif any(_has_targets(record, model, options) for record in records):
         for record, group in zip(records, groups, strict=True):
             _add_targets(record, group, model)
         source.labelled = True
-    elif labels and is_ctc(model, options) and label_of(records[0].arrays, model) is not None:
+    elif is_ctc(model, options) and label_of(records[0].arrays, model) is not None:
         raise InputError(
             f"{records[0].where} has labels, but arrays cannot hold transcripts. Give the images or the recordings "
             "with their transcripts, or leave the labels out."
         )
-    elif labels and is_unstated(options) and label_of(records[0].arrays, model) is not None:
+    elif is_unstated(options) and label_of(records[0].arrays, model) is not None:
         raise InputError(
             f"{records[0].where} has labels, but the first output of {model.label} is neither class scores nor a map. "
             "Give --task classify to use them. With any other --task, such as raw, they are left out."
@@ -287,4 +293,4 @@ def _class_indices(record: FeedRecord, samples: int, class_count: int | None, mo
             f"{record.where} has the label {values[~valid][0]:g}, and {model.label} has {class_count} classes. "
             "Give class indices that count from 0."
         )
-    return [int(value) for value in values]
+    return values.astype(int).tolist()

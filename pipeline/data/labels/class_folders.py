@@ -8,7 +8,7 @@ from pipeline.core.graph.model import Model
 from pipeline.core.options import DataOptions
 from pipeline.core.runtime.progress import log
 from pipeline.data.labels.files import FileSet, SampleFile, unlabelled
-from pipeline.data.listing import normalized
+from pipeline.data.listing import first_existing, normalized
 from pipeline.data.model.classes import CLASS_LIST, Classes, comparable, model_classes
 
 LEVELS_ABOVE = 2  # parent folders searched for CLASS_LIST: enough to reach the root from root/images/val
@@ -18,34 +18,39 @@ REMEDY = (
 )
 
 
-def files_by_class(root: Path, images: Sequence[Path], model: Model, options: DataOptions, required: bool) -> FileSet:
-    """Returns the images labelled by their top-level folder.
+def files_by_class(root: Path, paths: Sequence[Path], model: Model, options: DataOptions, required: bool) -> FileSet:
+    """Returns the files labelled by their top-level folder.
 
-    Folders that do not match the model's classes are an error if `required`; otherwise the images are unlabelled.
+    Folders that do not match the model's classes are an error if `required`; otherwise the files are unlabelled.
     """
-    plain = unlabelled(root, images)
-    folders = sorted({entry.name.partition("/")[0] for entry in plain.entries if "/" in entry.name})
+    plain = unlabelled(root, paths)
+    folders = sorted(set(map(_folder_of, plain.entries)) - {""})
     if not folders:
         return plain
     try:
-        classes = model_classes(model, options, listed=_class_list_near(root))
+        places = [root, *normalized(root).parents[:LEVELS_ABOVE]]
+        classes = model_classes(model, options, listed=first_existing(place / CLASS_LIST for place in places))
         index = _indices(folders, classes, root)
     except InputError:
         if required and (len(folders) > 1 or options.classes):
             raise
         return plain
-    if top_level := [entry.path for entry in plain.entries if "/" not in entry.name]:
-        if required:
-            raise InputError(f"{top_level[0]} is outside the class folders, so it has no class. Move it into one.")
-        return plain
-    entries = [SampleFile(e.path, e.name, index[e.name.partition("/")[0]]) for e in plain.entries]
-    from_folders = tuple(sorted(folders, key=index.__getitem__)) if len(folders) == classes.count else None
-    return FileSet(entries, classes.names or from_folders)
+    entries = []
+    for entry in plain.entries:
+        if not _folder_of(entry):
+            if required:
+                raise InputError(f"{entry.path} is outside the class folders, so it has no class. Move it into one.")
+            return plain
+        entries.append(SampleFile(entry.path, entry.name, index[_folder_of(entry)]))
+    if classes.names is None and len(folders) == classes.count:
+        return FileSet(entries, tuple(sorted(folders, key=index.__getitem__)))
+    return FileSet(entries, classes.names)
 
 
-def _class_list_near(root: Path) -> Path | None:
-    places = [root, *normalized(root).parents[:LEVELS_ABOVE]]
-    return next((place / CLASS_LIST for place in places if (place / CLASS_LIST).is_file()), None)
+def _folder_of(file: SampleFile) -> str:
+    """Returns the top-level folder that holds the file, or "" if none does."""
+    folder, separator, _ = file.name.partition("/")
+    return folder if separator else ""
 
 
 def _indices(folders: list[str], classes: Classes, root: Path) -> dict[str, int]:
@@ -55,8 +60,7 @@ def _indices(folders: list[str], classes: Classes, root: Path) -> dict[str, int]
     if named:
         unknown = next(folder for folder in folders if folder not in named)
         raise InputError(f"The folder {root / unknown} is not a class of {classes.origin}. Rename or remove it.")
-    numeric = all(folder.isascii() and folder.isdigit() for folder in folders)
-    numbered = _by_number(folders, classes) if numeric else {}
+    numbered = _by_number(folders, classes)
     if numbered:
         if len(folders) == classes.count and list(numbered.values()) != sorted(numbered.values()):
             raise InputError(f"The folders of {root} could count 1, 2, 10 or, sorted as text, 1, 10, 2. {REMEDY}")
@@ -77,10 +81,18 @@ def _by_name(folders: list[str], classes: Classes) -> dict[str, int]:
     for index, name in enumerate(classes.names or ()):
         whole.setdefault(comparable(name), []).append(index)
         first_word.setdefault(comparable(name).partition(" ")[0].rstrip(",:"), []).append(index)
-    found = {folder: whole.get(comparable(folder)) or first_word.get(comparable(folder), []) for folder in folders}
-    return {folder: indices[0] for folder, indices in found.items() if len(indices) == 1}
+    found = {}
+    for folder in folders:
+        indices = whole.get(comparable(folder)) or first_word.get(comparable(folder), [])
+        if len(indices) == 1:
+            found[folder] = indices[0]
+    return found
 
 
 def _by_number(folders: list[str], classes: Classes) -> dict[str, int]:
-    numbers = {folder: int(folder) for folder in folders}
-    return numbers if classes.count is None or max(numbers.values()) < classes.count else {}
+    numbers = {}
+    for folder in folders:
+        if not (folder.isascii() and folder.isdigit()) or (classes.count is not None and int(folder) >= classes.count):
+            return {}
+        numbers[folder] = int(folder)
+    return numbers

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -36,24 +37,26 @@ def _read(document: Table, path: Path, model: Model, options: DataOptions, label
     images = sorted(document["images"], key=lambda image: _file_name(image).parts)
     if not images:
         raise InputError(f"{path} lists no images. Export it again.")
-    files = _image_files([_file_name(image) for image in images], path, options)
-    names = [_sample_name(_file_name(image)) for image in images]
+    names = list(map(_file_name, images))
+    files = _image_files(names, path, options)
     if not labels:
-        return FileSet([SampleFile(file, name) for file, name in zip(files, names, strict=True)])
+        return FileSet(list(map(SampleFile, files, map(_sample_name, names))))
     class_index, class_names = _categories(document, path, model, options)
     found = _instances_by_image(document, class_index, path)
-    objects = [PixelObjects(tuple(found[_key(image["id"])]), _size(image)) for image in images]
-    entries = [
-        SampleFile(file, name, objects=labelled) for file, name, labelled in zip(files, names, objects, strict=True)
-    ]
+    entries = []
+    for image, file, name in zip(images, files, names, strict=True):
+        objects = PixelObjects(tuple(found[_key(image["id"])]), _size(image))
+        entries.append(SampleFile(file, _sample_name(name), objects=objects))
     ids = sorted(class_index, key=class_index.__getitem__)
-    are_numbers = len(ids) == len(class_names) and all(map(str.isdecimal, ids))
-    return FileSet(entries, class_names, tuple(map(int, ids)) if are_numbers else None)
+    if len(ids) == len(class_names) and all(map(str.isdecimal, ids)):
+        return FileSet(entries, class_names, tuple(map(int, ids)))
+    return FileSet(entries, class_names)
 
 
 def _file_name(image: Table) -> Path:
-    only_url = "coco_url" in image and "file_name" not in image
-    return parse_path(_from_url(image) if only_url else image["file_name"])
+    if "coco_url" in image and "file_name" not in image:
+        return parse_path("/".join(image["coco_url"].split("/")[-2:]))
+    return parse_path(image["file_name"])
 
 
 def _sample_name(file: Path) -> str:
@@ -61,12 +64,8 @@ def _sample_name(file: Path) -> str:
     return file.name if PureWindowsPath(file).root else file.as_posix()
 
 
-def _from_url(image: Table) -> str:
-    return "/".join(image["coco_url"].split("/")[-2:])
-
-
 def _size(image: Table) -> tuple[int, int] | None:
-    width, height = (int(float(image.get(key) or 0)) for key in ("width", "height"))
+    width, height = int(float(image.get("width") or 0)), int(float(image.get("height") or 0))
     return (width, height) if width > 0 and height > 0 else None
 
 
@@ -77,19 +76,28 @@ def _key(identifier: Any) -> str:
 
 def _image_files(names: list[Path], path: Path, options: DataOptions) -> list[Path]:
     """Returns the images' paths in the folder that has most of them. Missing ones are reported when read."""
-    probed = names[:: max(1, len(names) // PROBED_IMAGES)]
+    given = []
+    if options.images:
+        if not options.images.is_dir():
+            raise InputError(f"--images is {options.images}, which is no folder. Correct it.")
+        given = [options.images, *_subfolders(options.images)]
+    without_folders = [Path(name.name) for name in names]
     # A recipe has one --images, though calibration and validation data may be two COCO files.
-    given = [options.images, *_subfolders(options.images)] if options.images else []
-    if options.images and not options.images.is_dir():
-        raise InputError(f"--images is {options.images}, which is no folder. Correct it.")
     for folders in (given, list(dict.fromkeys(_likely_folders(normalized(path))))):
-        for spell in (Path, lambda name: Path(name.name)):
-            hits = [sum(exists(folder / spell(name)) for name in probed) for folder in folders]
-            if any(hits):
-                best = [folder for folder, count in zip(folders, hits, strict=True) if count == max(hits)]
-                folder = _break_tie(best, path, spell(probed[0]))
-                return [folder.absolute() / spell(name) for name in names]
+        for spelling in (names, without_folders):
+            if best := _with_most_images(folders, spelling):
+                folder = _break_tie(best, path, spelling[0]).absolute()
+                return [folder / name for name in spelling]
     raise InputError(f"Cannot find {names[0]} and the other images of {path}. Give their folder with --images.")
+
+
+def _with_most_images(folders: list[Path], names: list[Path]) -> list[Path]:
+    probed = names[:: max(1, len(names) // PROBED_IMAGES)]
+    by_count = defaultdict(list)
+    for folder in folders:
+        if count := sum(exists(folder / name) for name in probed):
+            by_count[count].append(folder)
+    return by_count[max(by_count, default=0)]
 
 
 def _break_tie(folders: list[Path], path: Path, image: Path) -> Path:
@@ -105,8 +113,9 @@ def _likely_folders(path: Path) -> Iterator[Path]:
     for base in path.parents[:2]:
         yield from (base, base / "images", base / "data")
         yield from _subfolders(base / "images")
-        splits = [folder for folder in _subfolders(base) if base == path.parent or folder.name in path.stem]
-        yield from (place for folder in splits for place in (folder, folder / "images"))
+        for folder in _subfolders(base):
+            if base == path.parent or folder.name in path.stem:
+                yield from (folder, folder / "images")
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -121,17 +130,15 @@ def _categories(
 ) -> tuple[dict[str, int], tuple[str, ...]]:
     """Returns the model's class index for each category id, and the names in the model's order."""
     categories = sorted(document["categories"], key=lambda category: float(category["id"]))
-    used = {_key(annotation["category_id"]) for annotation in document["annotations"]}
+    used, keypoint_values = set(), 0
+    for annotation in document["annotations"]:
+        used.add(_key(annotation["category_id"]))
+        keypoint_values = max(keypoint_values, len(annotation.get("keypoints") or ()))
     if not used:
         raise InputError(f"{path} has no annotations. Export them, or give the image folder to go without labels.")
-    keypoint_values = max(len(annotation.get("keypoints") or ()) for annotation in document["annotations"])
     classes = model_classes(model, options, keypoint_values)
     if classes.count is None or len(categories) > classes.count:
-        categories = [
-            entry
-            for entry in categories
-            if _key(entry["id"]) in used or not _is_placeholder(entry, categories, classes)
-        ]
+        categories = _without_placeholders(categories, used, classes)
     names = [str(category.get("name", category["id"])) for category in categories]
     indices = classes.index_of(names, path)
     by_id = {_key(category["id"]): index for category, index in zip(categories, indices, strict=True)}
@@ -140,15 +147,20 @@ def _categories(
     return by_id, classes.in_model_order(names, indices)
 
 
-def _is_placeholder(category: Table, categories: list[Table], classes: Classes) -> bool:
-    """Returns whether a category is background, a gap in the numbering, or Roboflow's parent of all classes."""
-    name = str(category.get("name", ""))
-    is_parent = category is categories[0] and any(other.get("supercategory") == name for other in categories[1:])
-    if is_parent or comparable(name) in ("background", "n/a", ""):
-        return True
-    ours = {comparable(class_name) for class_name in classes.names or ()}
-    listed = {comparable(str(other.get("name", ""))) for other in categories}
-    return bool(ours) and ours <= listed and comparable(name) not in ours
+def _without_placeholders(categories: list[Table], used: set[str], classes: Classes) -> list[Table]:
+    """Drops the unused categories that are background, a gap in the numbering, or Roboflow's parent of all classes."""
+    names = [str(category.get("name", "")) for category in categories]
+    parents = [category.get("supercategory") for category in categories[1:]]
+    model_names = set(map(comparable, classes.names or ()))
+    has_all = bool(model_names) and model_names <= set(map(comparable, names))
+    kept = []
+    for at, (category, name) in enumerate(zip(categories, names, strict=True)):
+        is_parent = at == 0 and name in parents
+        is_background = comparable(name) in ("background", "n/a", "")
+        is_surplus = has_all and comparable(name) not in model_names
+        if _key(category["id"]) in used or not (is_parent or is_background or is_surplus):
+            kept.append(category)
+    return kept
 
 
 def _instances_by_image(document: Table, class_index: dict[str, int], path: Path) -> dict[str, list[Instance]]:
@@ -165,13 +177,14 @@ def _instances_by_image(document: Table, class_index: dict[str, int], path: Path
     if image_ids.isdisjoint(found):
         raise InputError(f"No annotation of {path} has the id of one of its images. Export it again.")
     orphans = [f"id {key}" for key in found if key not in image_ids]
-    bare = [str(_file_name(image)) for image in document["images"] if _key(image["id"]) not in found]
-    check_pairing(path, orphans, bare, len(image_ids))
+    backgrounds = [str(_file_name(image)) for image in document["images"] if _key(image["id"]) not in found]
+    check_pairing(path, orphans, backgrounds, len(image_ids))
     return found
 
 
 def _instance(annotation: Table, class_index: dict[str, int]) -> Instance:
-    if (category := _key(annotation["category_id"])) not in class_index:
+    category = _key(annotation["category_id"])
+    if category not in class_index:
         raise ValueError(f"category {category} is not among `categories`")
     segmentation = _segmentation(annotation.get("segmentation"))
     box = _numbers(annotation["bbox"]) if annotation.get("bbox") else _box_around(segmentation)
@@ -192,18 +205,22 @@ def _segmentation(value: Any) -> Any:
         return None
     if isinstance(value, dict):
         return _run_lengths(value)
-    nested = value if isinstance(value[0], list) else [value]
-    polygons = [list(_numbers(polygon)) for polygon in nested]
-    if any(len(polygon) % 2 for polygon in polygons):
-        raise ValueError("a polygon has an odd number of coordinates")
-    return [polygon for polygon in polygons if len(polygon) >= 6] or None
+    if not isinstance(value[0], list):
+        value = [value]
+    polygons = []
+    for polygon in map(_numbers, value):
+        if len(polygon) % 2:
+            raise ValueError("a polygon has an odd number of coordinates")
+        if len(polygon) >= 6:
+            polygons.append(list(polygon))
+    return polygons or None
 
 
 def _run_lengths(mask: Table) -> Table:
     height, width = map(int, _numbers(mask["size"]))
     counts = mask["counts"]
     if not isinstance(counts, str):
-        counts = [int(count) for count in _numbers(counts)]
+        counts = list(map(int, _numbers(counts)))
         if min(counts) < 0 or sum(counts) != height * width:
             raise ValueError(f"the runs of its mask don't add up to {height}x{width}")
     return {"size": [height, width], "counts": counts}
@@ -212,8 +229,8 @@ def _run_lengths(mask: Table) -> Table:
 def _box_around(segmentation: Any) -> tuple[float, ...]:
     if not isinstance(segmentation, list):
         raise KeyError("bbox")
-    xs = [x for polygon in segmentation for x in polygon[0::2]]
-    ys = [y for polygon in segmentation for y in polygon[1::2]]
+    coordinates = list(chain.from_iterable(segmentation))
+    xs, ys = coordinates[0::2], coordinates[1::2]
     return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
 
 

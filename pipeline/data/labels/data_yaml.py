@@ -1,9 +1,10 @@
 """A data.yaml as Ultralytics, YOLOv5 and Roboflow write it. Nothing in it is run, `download` included."""
 
 import math
-import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,21 @@ from pipeline.core.options import DataOptions
 from pipeline.core.runtime.progress import log
 from pipeline.core.wording import printable
 from pipeline.data.labels.class_folders import files_by_class
-from pipeline.data.labels.files import FileSet, SampleFile, check_pairing, unlabelled
+from pipeline.data.labels.files import FileSet, SampleFile, check_pairing, common_folder, unlabelled
 from pipeline.data.labels.targets import IMAGE_FOLDERS, find_companions, with_targets
 from pipeline.data.labels.voc import with_voc_labels, xml_files_beside
 from pipeline.data.labels.yolo import KeypointShape, YoloObjects, label_files, orphan_label_files, read_labels
 from pipeline.data.limits import MAX_CLASSES, MAX_YAML_BYTES, MAX_YAML_DEPTH
-from pipeline.data.listing import IMAGE_SUFFIXES, exists, files_under, is_ignored, normalized, parse_path, with_suffix
+from pipeline.data.listing import (
+    IMAGE_SUFFIXES,
+    exists,
+    files_under,
+    first_existing,
+    is_ignored,
+    normalized,
+    parse_path,
+    with_suffix,
+)
 from pipeline.data.model.classes import model_classes, names_in_order, read_class_list
 from pipeline.data.model.kinds import gives_a_map, is_classifier
 
@@ -33,32 +43,35 @@ EMPTY_VALUES: tuple[object, ...] = ("", "~", "null", "Null", "NULL", "None", [])
 def images_of_yaml(path: Path, model: Model, options: DataOptions, split: str, labels: bool) -> FileSet:
     """Returns the images of one split. Validation data must have labels; for calibration they are optional."""
     document = read_yaml(path)
-    images, companions = find_companions(split_images(document, path, split), gives_a_map(model, options))
-    root = Path(os.path.commonpath([image.parent for image in images]))
+    images, companions = find_companions(_split_images(document, path, split), gives_a_map(model, options))
+    root = common_folder(images)
+    plain = unlabelled(root, images)
     if not labels:
-        return unlabelled(root, images)
+        return plain
     if is_classifier(model, options) and not options.targets:
         found = files_by_class(root, images, model, options, required=split == "val")
-        if not found.labelled and (unread := next(filter(None, label_files(images)), None)):
-            log.warning("%s is a classifier, so labels such as %s went unread.", model.label, unread)
+        unread = [] if found.labelled else list(filter(None, label_files(images)))
+        if unread:
+            log.warning("%s is a classifier, so labels such as %s went unread.", model.label, unread[0])
         return found
     if gives_a_map(model, options):
-        listed = document.get("masks_dir")
-        folder = _locate(listed, _roots(document, path), f"`masks_dir` of {path}") if isinstance(listed, str) else None
-        if paired := with_targets(unlabelled(root, images), root, options, folder, companions):
+        folder = None
+        if isinstance(document.get("masks_dir"), str):
+            folder = _locate(document["masks_dir"], _roots(document, path), f"`masks_dir` of {path}")
+        if paired := with_targets(plain, root, options, folder, companions):
             return replace(paired, class_names=paired.class_names or _class_names(document, path))
     files = label_files(images)
     if any(files):
-        return with_yolo_labels(unlabelled(root, images), files, document, path, model, options)
+        return with_yolo_labels(plain, files, document, path, model, options)
     xml, names = xml_files_beside(images, IMAGE_FOLDERS), _class_names(document, path)
-    if labelled := with_voc_labels(unlabelled(root, images), xml, names, path, model, options):
+    if labelled := with_voc_labels(plain, xml, names, path, model, options):
         return labelled
     if split == "val":
         raise InputError(
             f"{path}: none of the {len(images)} images under {root} has a label file, such as labels/"
             f"{images[0].stem}.txt for images/{images[0].name}. Add them, or give the image folder to go without."
         )
-    return unlabelled(root, images)
+    return plain
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -79,11 +92,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return {key: value for key, value in document.items() if value not in EMPTY_VALUES}
 
 
-def split_images(document: dict[str, Any], path: Path, split: str) -> list[Path]:
+def _split_images(document: dict[str, Any], path: Path, split: str) -> list[Path]:
     """Returns the sorted image paths of one split."""
     key = next((key for key in SPLIT_KEYS[split] if key in document), SPLIT_KEYS[split][0])
     places = document.get(key)
-    places = [places] if isinstance(places, str) else places
+    if isinstance(places, str):
+        places = [places]
     if not isinstance(places, list) or not all(isinstance(place, str) and place for place in places):
         raise InputError(f"{path} needs `{key}`: a folder of images, a .txt list of them, or a list of those.")
     roots = _roots(document, path)
@@ -129,13 +143,19 @@ def _roots(document: dict[str, Any], path: Path) -> list[Path]:
 def _locate(place: str, roots: Sequence[Path], subject: str) -> Path:
     written = parse_path(place)
     # Roboflow writes ../train/images for the folder train/images beside the file.
-    spellings = [written, Path(*written.parts[1:])] if written.parts[:1] == ("..",) else [written]
-    candidates = [normalized(root / spelling) for root in roots for spelling in spellings]
-    if found := next(filter(exists, candidates), None):
+    candidates = [normalized(root / spelling) for root, spelling in product(roots, _spellings(written, ".."))]
+    if found := first_existing(candidates):
         return found
     raise InputError(
         f"{subject} is {place!r}, but {candidates[0]} does not exist. Nothing is downloaded: put it there."
     )
+
+
+def _spellings(path: Path, optional: str) -> list[Path]:
+    """Returns the path, and also the path without its first part if that is `optional`."""
+    if path.parts[:1] == (optional,):
+        return [path, Path(*path.parts[1:])]
+    return [path]
 
 
 def _images_at(place: Path, roots: Sequence[Path]) -> list[Path]:
@@ -143,17 +163,15 @@ def _images_at(place: Path, roots: Sequence[Path]) -> list[Path]:
         return with_suffix(files_under(place), IMAGE_SUFFIXES)
     if place.suffix.lower() in IMAGE_SUFFIXES:
         return [place]
-    images = []
-    for line in (line.strip().strip('"') for line in read_text(place).split("\n")):
-        if not line or line.startswith("#"):
-            continue
+    images, bases = [], (place.parent, *roots, Path.cwd())
+    for line in read_text(place).split("\n"):
+        line = line.strip().strip('"')
         written = parse_path(line)
-        if not is_ignored(written.name):
-            # Darknet's lists, which CVAT writes too, call the data set's own folder `data`.
-            spellings = [written, Path(*written.parts[1:])] if written.parts[:1] == ("data",) else [written]
-            bases = (place.parent, *roots, Path.cwd())
-            candidates = [normalized(base / spelling) for spelling in spellings for base in bases]
-            images.append(next(filter(exists, candidates), candidates[0]))  # a missing one is named when it is read
+        if not line or line.startswith("#") or is_ignored(written.name):
+            continue
+        # Darknet's lists, which CVAT writes too, call the data set's own folder `data`.
+        candidates = (normalized(base / spelling) for spelling, base in product(_spellings(written, "data"), bases))
+        images.append(first_existing(candidates) or normalized(place.parent / written))  # named when it is read
     return images
 
 
@@ -167,14 +185,19 @@ def with_yolo_labels(
     if not names:
         raise InputError(f"{path} does not name its classes. Give `names` in a data.yaml, or --classes FILE.")
     indices = classes.index_of(names, path)
-    entries = [
-        SampleFile(entry.path, entry.name, objects=read_labels(file, indices, keypoints) if file else YoloObjects())
-        for entry, file in zip(plain.entries, files, strict=True)
-    ]
-    if bare := [entry.name for entry, file in zip(entries, files, strict=True) if file is None]:
+    entries, backgrounds = [], []
+    for entry, file in zip(plain.entries, files, strict=True):
+        if file:
+            entries.append(SampleFile(entry.path, entry.name, objects=read_labels(file, indices, keypoints)))
+        else:
+            entries.append(SampleFile(entry.path, entry.name, objects=YoloObjects()))
+            backgrounds.append(entry.name)
+    if backgrounds:
         orphans = orphan_label_files([entry.path for entry in entries])
-        check_pairing(path, [file.name for file in orphans], bare, len(entries))
-        log.info("%d of %d images of %s have no label file and count as background.", len(bare), len(files), path)
+        check_pairing(path, [file.name for file in orphans], backgrounds, len(entries))
+        log.info(
+            "%d of %d images of %s have no label file and count as background.", len(backgrounds), len(files), path
+        )
     return FileSet(entries, classes.in_model_order(names, indices))
 
 
@@ -185,8 +208,10 @@ def _class_names(document: dict[str, Any], path: Path) -> tuple[str, ...] | None
     if given is None:
         return tuple(map(str, range(count))) or None
     home = path if path.is_dir() else path.parent
-    in_file = isinstance(given, str) and exists(home / parse_path(given))
-    names = read_class_list(home / parse_path(given)) if in_file else names_in_order(given)
+    if isinstance(given, str) and exists(home / parse_path(given)):
+        names: tuple[str, ...] | None = read_class_list(home / parse_path(given))
+    else:
+        names = names_in_order(given)
     if names is None:
         raise InputError(f"`names` of {path} must be a list, or a map whose keys count from 0 with no gap. Correct it.")
     if count not in (0, len(names)):
@@ -214,5 +239,7 @@ def _as_keypoint_shape(value: Any) -> KeypointShape | None:
 
 
 def _whole_number(value: Any) -> int | None:
-    text = str(value).removesuffix(".0") if isinstance(value, str | int) else ""
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
+    if not isinstance(value, str | int):
+        return None
+    number = re.fullmatch(r"(\d{1,9})(\.0)?", str(value), re.ASCII)
+    return int(number[1]) if number else None

@@ -1,5 +1,6 @@
 """What every reader of labels gives: image files or recordings, each with its labels."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ class ObjectLabels(Protocol):
 
 @dataclass(frozen=True)
 class SampleFile:
-    """An image file, or a recording, and its labels, if it has any."""
+    """An image file or a recording, and its labels if it has any."""
 
     path: Path
     name: str
@@ -41,7 +42,7 @@ class SampleFile:
 
 @dataclass(frozen=True)
 class FileSet:
-    """Images and class names: the common result of reading any form of image data."""
+    """Images or recordings, and the names of their classes."""
 
     entries: Sequence[SampleFile]
     class_names: tuple[str, ...] | None = None
@@ -73,19 +74,27 @@ class PixelObjects:
         return [list(vars(instance).values()) for instance in self.found]
 
 
-def unlabelled(root: Path, images: Sequence[Path]) -> FileSet:
-    """Returns the images without labels, named by their path under `root`."""
-    return FileSet([SampleFile(path, path.relative_to(root).as_posix()) for path in images])
+def unlabelled(root: Path, paths: Sequence[Path]) -> FileSet:
+    """Returns the files without labels, named by their path under `root`."""
+    return FileSet([SampleFile(path, path.relative_to(root).as_posix()) for path in paths])
 
 
-def check_pairing(where: Path, orphans: Sequence[str], bare: Sequence[str], images: int) -> None:
-    """Raises if many images have no labels while as many labels have no image. Either alone is usual."""
-    if not orphans or not bare:
+def common_folder(paths: Sequence[Path]) -> Path:
+    """Returns the deepest folder that holds all of these files."""
+    return Path(os.path.commonpath([path.parent for path in paths]))
+
+
+def check_pairing(where: Path, orphans: Sequence[str], backgrounds: Sequence[str], images: int) -> None:
+    """Raises if many labels have no image (`orphans`) and as many images have no labels. Either alone is usual.
+
+    An image without labels is background, so a mismatch of names would otherwise go unnoticed.
+    """
+    if not orphans or not backgrounds:
         return
     finding = (
         f"{where} has labels for {counted(len(orphans), 'image')} that it lacks, such as {orphans[0]}, and none for "
-        f"{len(bare):,} of its {images:,}, such as {bare[0]}"
+        f"{len(backgrounds):,} of its {images:,}, such as {backgrounds[0]}"
     )
-    if min(len(orphans), len(bare)) > max(MOST_UNPAIRED * images, 1):
+    if min(len(orphans), len(backgrounds)) > max(MOST_UNPAIRED * images, 1):
         raise InputError(f"{finding}. Make their names or ids agree, or remove the labels that have no image.")
     log.warning("%s, which count as background.", finding)

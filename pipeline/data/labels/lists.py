@@ -3,18 +3,23 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.core.errors import InputError
-from pipeline.core.files import read_text
 from pipeline.core.options import DataOptions
-from pipeline.data.limits import MAX_JSON_BYTES
-from pipeline.data.listing import AUDIO_SUFFIXES, IMAGE_SUFFIXES, exists, normalized, parse_path
-from pipeline.data.model.classes import comparable
-from pipeline.data.text.tables import DELIMITERS, MOST_TITLE_ROWS, read_text_rows
+from pipeline.data.listing import AUDIO_SUFFIXES, IMAGE_SUFFIXES, exists, first_existing, normalized, parse_path
+from pipeline.data.text.tables import (
+    DELIMITERS,
+    MOST_TITLE_ROWS,
+    first_column,
+    numbered_lines,
+    read_table_text,
+    read_text_rows,
+)
 
 FILE_COLUMNS = ("file_name", "filename", "audio_filepath", "wav_filename", "path", "file", "audio", "image", "id")
 TEXT_COLUMNS = ("normalized_text", "transcription", "transcript", "text", "sentence", "label")
@@ -39,18 +44,16 @@ class ListedFile(NamedTuple):
 
 def read_label_list(path: Path, options: DataOptions) -> list[ListedFile]:
     """Returns the rows of a list of images or recordings, or nothing if the file is no such list."""
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise InputError(f"{path} is over {MAX_JSON_BYTES >> 30} GB. Give a part of it.")
     homes = _homes(path, options)
-    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-
-    def names_files(rows: Sequence[Row]) -> bool:
-        return any(_find(name, homes) for _, name, _ in rows[:TRIED_ROWS])
-
-    rows = _by_header(path, lines, options) or _without_header(path, lines, names_files)
-    if not names_files(rows):
+    lines = numbered_lines(read_table_text(path))
+    rows = _by_header(path, lines, options) or _without_header(path, lines, homes)
+    if not _names_files(rows, homes):
         return []
     return [ListedFile(line, name, _find(name, homes), label) for line, name, label in rows]
+
+
+def _names_files(rows: Sequence[Row], homes: Sequence[Path]) -> bool:
+    return any(_find(name, homes) for _, name, _ in rows[:TRIED_ROWS])
 
 
 def _by_header(path: Path, lines: Sequence[tuple[int, str]], options: DataOptions) -> list[Row]:
@@ -61,29 +64,35 @@ def _by_header(path: Path, lines: Sequence[tuple[int, str]], options: DataOption
     return []
 
 
-def _without_header(
-    path: Path, lines: Sequence[tuple[int, str]], names_files: Callable[[Sequence[Row]], bool]
-) -> list[Row]:
+def _without_header(path: Path, lines: Sequence[tuple[int, str]], homes: Sequence[Path]) -> list[Row]:
+    top = lines[:TRIED_ROWS]
     for separator in SEPARATORS:
-        if not any(separator in line for _, line in lines[:TRIED_ROWS]):
+        if not any(separator in line for _, line in top):
             continue
-        split = [(number, _cells(line, separator, path)) for number, line in lines]
-        split = [(number, cells) for number, cells in split if any(cells)]
-        if not names_files([(number, cells[0].strip(), None) for number, cells in split[:TRIED_ROWS]]):
+        rows: list[Row] = []
+        fewest_cells = 3
+        for number, line in lines:
+            cells = _cells(line, separator, path)
+            if any(cells):
+                rows.append((number, cells[0].strip(), _label(cells, separator)))
+                fewest_cells = min(fewest_cells, len(cells))
+        if not _names_files(rows, homes):
             continue
-        has_more_columns = len(split) > 1 and all(len(cells) > 2 for _, cells in split)
-        if has_more_columns and separator != "|":
+        if len(rows) > 1 and fewest_cells > 2 and separator != "|":
             raise InputError(
                 f"{path} has several columns after the files' names. Name two of them file_name and text in a "
                 "header, or quote text that holds the separator."
             )
-        rows: list[Row] = []
-        for number, (name, *rest) in split:
-            # LJSpeech has the text twice, and last with its numbers spelt out.
-            label = separator.join(rest[-1:] if has_more_columns else rest)
-            rows.append((number, name.strip(), label.strip() if rest else None))
         return rows
     return [(number, line.strip(), None) for number, line in lines]
+
+
+def _label(cells: list[str], separator: str) -> str | None:
+    if len(cells) == 1:
+        return None
+    if separator == "|":  # LJSpeech has the text twice, and last with its numbers spelt out
+        return cells[-1].strip()
+    return separator.join(cells[1:]).strip()
 
 
 def _columns(line: str, options: DataOptions) -> tuple[str, str] | None:
@@ -93,13 +102,11 @@ def _columns(line: str, options: DataOptions) -> tuple[str, str] | None:
     except (ValueError, RecursionError):
         record = None
     cells = list(record) if isinstance(record, dict) else re.split(f"[{DELIMITERS}]", line.replace('"', ""))
-    present = {comparable(cell).replace(" ", "") for cell in cells}
-
-    def first(names: Sequence[str]) -> str | None:
-        return next((name for name in names if comparable(name).replace(" ", "") in present), None)
-
-    file, text = first(FILE_COLUMNS), first([options.label_column] if options.label_column else TEXT_COLUMNS)
-    return (file, text) if file and text else None
+    file = first_column(cells, FILE_COLUMNS)
+    text = first_column(cells, [options.label_column] if options.label_column else TEXT_COLUMNS)
+    if file is None or text is None:
+        return None
+    return cells[file], cells[text]
 
 
 def _cells(line: str, separator: str, path: Path) -> list[str]:
@@ -122,14 +129,11 @@ def _homes(path: Path, options: DataOptions) -> list[Path]:
     if options.images:
         return [normalized(options.images)]
     homes = [folder, folder / path.stem, *(folder / name for name in SUBFOLDERS), folder.parent]
-    return [home for home in homes if exists(home)]
+    return list(filter(exists, homes))
 
 
 def _find(name: str, homes: Sequence[Path]) -> Path | None:
     given = parse_path(name)
     endings = ("",) if given.suffix.lower() in MEDIA_SUFFIXES else OMITTED_SUFFIXES
-    for home in homes:
-        for ending in endings:
-            if exists(candidate := Path(f"{home / given}{ending}")):
-                return normalized(candidate)
-    return None
+    found = first_existing(Path(f"{home / given}{ending}") for home, ending in product(homes, endings))
+    return found and normalized(found)

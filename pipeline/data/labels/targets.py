@@ -1,6 +1,7 @@
 """The masks and target images that go with images: in a folder of their own, or among them."""
 
 import csv
+import math
 import re
 import unicodedata
 from collections import defaultdict
@@ -12,7 +13,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.files import read_text
 from pipeline.core.options import DataOptions
 from pipeline.data.labels.files import FileSet, SampleFile
-from pipeline.data.listing import IMAGE_SUFFIXES, files_under, normalized, with_suffix
+from pipeline.data.listing import IMAGE_SUFFIXES, files_under, last_folder_named, normalized, with_part, with_suffix
 from pipeline.data.model.classes import names_in_order, read_class_list
 
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
@@ -39,7 +40,9 @@ def with_targets(
     if given and not given.is_dir():
         raise InputError(f"{given} is no folder of masks or target images. Correct --targets.")
     for folder in [given / root.name, given] if given else _usual_folders(normalized(root)):
-        files = with_suffix(files_under(folder), IMAGE_SUFFIXES) if folder.is_dir() else []
+        if not folder.is_dir():
+            continue
+        files = with_suffix(files_under(folder), IMAGE_SUFFIXES)
         found = _paired(images.entries, files, folder)
         if not any(found):
             if len(files) == len(found) and not given:
@@ -76,17 +79,24 @@ def _with_companions(images: FileSet, companions: Companions, options: DataOptio
 
 def _names_of_values(path: Path) -> tuple[str, ...] | None:
     """Returns the class names of a table of pixel value and name, if there is one and its values count from 0."""
-    rows = csv.reader(read_text(path).split("\n"), skipinitialspace=True) if path.is_file() else ()
-    return names_in_order({row[0]: row[1].strip() for row in rows if len(row) == 2 and row[0].strip().isdecimal()})
+    if not path.is_file():
+        return None
+    names = {}
+    for row in csv.reader(read_text(path).split("\n"), skipinitialspace=True):
+        if len(row) == 2 and row[0].strip().isdecimal():
+            names[row[0]] = row[1].strip()
+    return names_in_order(names)
 
 
 def _usual_folders(root: Path) -> list[Path]:
-    places = [at for at, part in enumerate(root.parts) if part.lower() in IMAGE_FOLDERS]
     found = []
-    for at in dict.fromkeys([*places[-1:], len(root.parts) - 1]):
-        parent, rest = Path(*root.parts[:at]), root.parts[at + 1 :]
-        beside = {entry.name.lower(): entry for entry in parent.glob("*") if entry.name != root.parts[at]}
-        found += [beside[name].joinpath(*rest) for name in TARGET_FOLDERS if name in beside]
+    for at in dict.fromkeys([last_folder_named(root, IMAGE_FOLDERS), len(root.parts) - 1]):
+        if at is None:
+            continue
+        beside = {entry.name.lower(): entry.name for entry in Path(*root.parts[:at]).glob("*")}
+        for name in TARGET_FOLDERS:
+            if name in beside and beside[name] != root.parts[at]:
+                found.append(with_part(root, at, beside[name]))
     return found
 
 
@@ -118,7 +128,7 @@ def find_companions(images: Sequence[Path], takes_targets: bool) -> tuple[list[P
     found: Companions = defaultdict(list)
     left_out: set[Path] = set()
     for word, pairs in sorted(_named_alike(images).items(), key=lambda item: item[0] not in MASK_WORDS):
-        checked = pairs[:: -(-len(pairs) // CHECKED_PAIRS)]
+        checked = pairs[:: math.ceil(len(pairs) / CHECKED_PAIRS)]
         is_target = takes_targets and word in TARGET_WORDS
         if is_target or 2 * sum(_is_mask(word, *pair) for pair in checked) > len(checked):
             for file, image in pairs:
@@ -132,24 +142,24 @@ def find_companions(images: Sequence[Path], takes_targets: bool) -> tuple[list[P
 def _named_alike(images: Sequence[Path]) -> dict[str, list[tuple[Path, Path]]]:
     """Returns the pairs of a file and the image that it is named after, under what sets the file's name apart."""
     by_stem: dict[Place, list[Path]] = defaultdict(list)
-    by_trunk: dict[Place, list[Path]] = defaultdict(list)  # 7_sat.jpg goes with 7_mask.png
+    by_shared_part: dict[Place, list[Path]] = defaultdict(list)  # 7_sat.jpg goes with 7_mask.png
     for image in images:
         by_stem[image.parent, image.stem.lower()].append(image)
-        for word, place in _readings(image):
+        for word, place in _marking_words(image):
             if word not in (*MASK_WORDS, *TARGET_WORDS) and place != (image.parent, image.stem.lower()):
-                by_trunk[place].append(image)
+                by_shared_part[place].append(image)
     pairs = defaultdict(list)
     for file in images:
-        for word, place in _readings(file):
+        for word, place in _marking_words(file):
             partners = [image for image in by_stem.get(place, ()) if image != file]
             if not partners and word in (*MASK_WORDS, *TARGET_WORDS):
-                partners = by_trunk.get(place, [])
+                partners = by_shared_part.get(place, [])
             if len(partners) == 1:
                 pairs[word].append((file, partners[0]))
     return pairs
 
 
-def _readings(file: Path) -> Iterator[tuple[str, Place]]:
+def _marking_words(file: Path) -> Iterator[tuple[str, Place]]:
     """Yields each word that may mark the file as another's companion, and where that other would be."""
     stem, folder = file.stem.lower(), file.parent.name.lower()
     last, first = LAST_WORD.fullmatch(stem), FIRST_WORD.fullmatch(stem)

@@ -9,6 +9,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.files import read_text
 from pipeline.core.graph.model import Model
 from pipeline.core.options import DataOptions
+from pipeline.data.labels.dataset_folder import warn_of_unread_labels
 from pipeline.data.labels.files import FileSet, SampleFile
 from pipeline.data.labels.lists import ListedFile, read_label_list
 from pipeline.data.listing import entries_of, normalized, with_suffix
@@ -55,8 +56,10 @@ def files_of_list(rows: Sequence[ListedFile], path: Path, model: Model, options:
 def with_transcripts(found: FileSet, folder: Path, files: list[Path], options: DataOptions) -> FileSet:
     """Returns a folder's images or recordings with their transcripts, or as they are if none has one."""
     texts, used = _beside_each(found.entries, files)
-    inside = [path for path in with_suffix(files, TEXT_SUFFIXES) if path not in used]
-    inside = [path for path in inside if not NO_LABELS.fullmatch(path.name) and not _is_charset(path, options)]
+    inside = []
+    for path in with_suffix(files, TEXT_SUFFIXES):
+        if path not in used and not NO_LABELS.fullmatch(path.name) and not _is_charset(path, options):
+            inside.append(path)
     if not texts:
         texts = _from_lists(found.entries, inside, options) or _from_lists_above(found.entries, folder, options)
     if not texts:
@@ -77,21 +80,24 @@ def refuse_unused(where: Path, model: Model, options: DataOptions) -> None:
 
 def _with_own_files(entries: list[SampleFile], path: Path, model: Model, options: DataOptions) -> FileSet:
     """Returns the files of a list that holds only their names, with any transcripts beside them."""
-    from pipeline.data.labels.dataset_folder import warn_of_unread_labels  # it imports yaml
 
     if not is_ctc(model, options):
         warn_of_unread_labels(path, [entry.path for entry in entries], [])
         return FileSet(entries)
-    folders = {entry.path.parent for entry in entries}
-    texts, _ = _beside_each(entries, [folder / each.name for folder in folders for each in entries_of(folder)])
+    files = []
+    for folder in {entry.path.parent for entry in entries}:
+        files += [folder / each.name for each in entries_of(folder)]
+    texts, _ = _beside_each(entries, files)
     return _with_texts(entries, texts) if texts else FileSet(entries)
 
 
 def _with_texts(entries: Sequence[SampleFile], texts: dict[Path, str]) -> FileSet:
+    labelled = []
     for entry in entries:
         if entry.path not in texts:
             raise InputError(f"{entry.path} has no transcript, though other files do. Add it, or remove the file.")
-    return FileSet([replace(entry, transcript=texts[entry.path]) for entry in entries])
+        labelled.append(replace(entry, transcript=texts[entry.path]))
+    return FileSet(labelled)
 
 
 def _beside_each(entries: Sequence[SampleFile], files: list[Path]) -> tuple[dict[Path, str], set[Path]]:
@@ -148,9 +154,9 @@ def _with_classes(
 ) -> FileSet:
     """A label is a class's name if all are, as PaddleOCR's 0 and 180 may be, and otherwise its index."""
     classes = model_classes(model, options)
-    known = [comparable(name) for name in classes.names or ()]
+    known = list(map(comparable, classes.names or ()))
     if not all(comparable(row.label or "") in known for row in rows):
-        known = [str(index) for index in range(classes.count or 0)]
+        known = list(map(str, range(classes.count or 0)))
     labelled = []
     for entry, row in zip(entries, rows, strict=True):
         label = comparable(row.label or "")

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -15,7 +16,7 @@ from pipeline.core.options import DataOptions
 from pipeline.core.samples import Instance
 from pipeline.core.wording import listed
 from pipeline.data.labels.files import FileSet, PixelObjects, check_pairing
-from pipeline.data.listing import files_under, with_suffix
+from pipeline.data.listing import files_under, last_folder_named, with_part, with_suffix
 from pipeline.data.model.classes import comparable, model_classes
 
 XML = frozenset({".xml"})
@@ -31,12 +32,14 @@ def xml_files_beside(images: Sequence[Path], folders: Sequence[str]) -> list[Pat
     """Returns the XML files among the images, and in `Annotations` beside a folder of one of these names."""
     homes = set()
     for parent in {image.parent for image in images}:
-        places = [at for at, part in enumerate(parent.parts) if part.lower() in folders]
         homes.add(parent)
-        for at in places[-1:]:
-            for name in ("Annotations", "annotations"):
-                homes.add(Path(*parent.parts[:at], name, *parent.parts[at + 1 :]))
-    return [path for home in sorted(homes) if home.is_dir() for path in with_suffix(files_under(home), XML)]
+        at = last_folder_named(parent, folders)
+        if at is not None:
+            homes.update([with_part(parent, at, "Annotations"), with_part(parent, at, "annotations")])
+    files = []
+    for home in filter(Path.is_dir, sorted(homes)):
+        files += with_suffix(files_under(home), XML)
+    return files
 
 
 def with_voc_labels(
@@ -49,28 +52,33 @@ def with_voc_labels(
     documents = [_document(entry.path, by_stem) for entry in plain.entries]
     if not any(documents):
         return None
-    used = {_name(each, document[0]) for document in documents if document for each in document[1].findall("object")}
+    used, paired = set(), set()
+    for file, root in filter(None, documents):
+        paired.add(file)
+        for element in root.findall("object"):
+            used.add(_name(element, file))
     if not used:
         raise InputError(f"The XML files of {where} hold no object. Export them again, or remove them.")
     classes = model_classes(model, options)
     names = names or classes.names or _names_without_a_list(used, where)
     indices = classes.index_of(names, where)
     index_of = dict(zip(map(comparable, names), indices, strict=True))
-    entries = [
-        replace(entry, objects=_objects(document, index_of) if document else PixelObjects((), None))
-        for entry, document in zip(plain.entries, documents, strict=True)
-    ]
-    paired = {document[0] for document in documents if document}
-    orphans = [file.name for same in by_stem.values() for file in same if file not in paired]
-    bare = [entry.name for entry, document in zip(entries, documents, strict=True) if document is None]
-    check_pairing(where, orphans, bare, len(entries))
+    entries, backgrounds = [], []
+    for entry, document in zip(plain.entries, documents, strict=True):
+        if document:
+            entries.append(replace(entry, objects=_objects(document, index_of)))
+        else:
+            entries.append(replace(entry, objects=PixelObjects((), None)))
+            backgrounds.append(entry.name)
+    orphans = [file.name for file in chain.from_iterable(by_stem.values()) if file not in paired]
+    check_pairing(where, orphans, backgrounds, len(entries))
     return FileSet(entries, classes.in_model_order(names, indices))
 
 
 def _document(image: Path, by_stem: dict[str, list[Path]]) -> Document | None:
     files = by_stem.get(comparable(image.stem)) or by_stem.get(comparable(image.name), [])
-    for narrower in (lambda file: file.stem == image.stem, lambda file: file.parent.name == image.parent.name):
-        files = list(filter(narrower, files)) or files
+    files = [file for file in files if file.stem == image.stem] or files
+    files = [file for file in files if file.parent.name == image.parent.name] or files
     if len(files) > 1:
         raise InputError(f"Both {files[0]} and {files[1]} could hold the labels of {image}. Keep one.")
     if not files:
@@ -116,9 +124,13 @@ def _objects(document: Document, index_of: dict[str, int]) -> PixelObjects:
         box = (left, top, right - left, bottom - top)
         is_difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
         found.append(Instance(index_of[comparable(name)], box, box[2] * box[3], crowd=is_difficult))
-    tags = ("size/width", "size/height")
-    width, height = (int(_number(root, tag, file)) if root.findtext(tag, "").strip() else 0 for tag in tags)
+    width, height = _side(root, "size/width", file), _side(root, "size/height", file)
     return PixelObjects(tuple(dict.fromkeys(found)), (width, height) if width > 0 and height > 0 else None)
+
+
+def _side(root: ElementTree.Element, path: str, file: Path) -> int:
+    """Returns the image's recorded width or height, or 0 if it is left out."""
+    return int(_number(root, path, file)) if root.findtext(path, "").strip() else 0
 
 
 def _number(element: ElementTree.Element, path: str, file: Path) -> float:

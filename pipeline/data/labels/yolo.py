@@ -2,6 +2,7 @@
 
 import math
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from pipeline.core.errors import InputError
 from pipeline.core.files import read_text
 from pipeline.core.samples import Instance
-from pipeline.data.listing import entries_of, exists, with_suffix
+from pipeline.data.listing import entries_of, exists, last_folder_named, with_part, with_suffix
 from pipeline.data.model.classes import CLASS_LISTS
 
 EDGE_TOLERANCE = 0.1  # a chosen tolerance: labelling tools let an object reach a little past the edge
@@ -32,14 +33,17 @@ class LabelRow:
 
     def instance(self, size: tuple[int, int]) -> Instance:
         """Returns the object in pixels, for an image of this width and height."""
-        x, y, width, height = (value * side for value, side in zip(self.box, size * 2, strict=True))
+        x, y = self.box[0] * size[0], self.box[1] * size[1]
+        width, height = self.box[2] * size[0], self.box[3] * size[1]
         box, area, outline = (x - width / 2, y - height / 2, width, height), width * height, None
         if self.polygon is not None:
             points = self.polygon * size
             xs, ys = points.T
             area = float(abs(xs @ np.roll(ys, 1) - ys @ np.roll(xs, 1))) / 2  # the shoelace formula
             outline = [points.ravel().tolist()]
-        keypoints = None if self.keypoints is None else tuple((self.keypoints * (*size, 1)).ravel().tolist())
+        keypoints = None
+        if self.keypoints is not None:
+            keypoints = tuple((self.keypoints * (*size, 1)).ravel().tolist())
         return Instance(self.class_index, box, area, segmentation=outline, keypoints=keypoints)
 
 
@@ -61,13 +65,13 @@ def label_files(images: Sequence[Path]) -> list[Path | None]:
 
     Where a.jpg has no a.txt, a.jpg.txt will do, and so will a name that differs as Windows and macOS allow.
     """
-    texts = {parent: _texts_for(parent) for parent in {image.parent for image in images}}
-    taken = {(image.parent, image.stem) for image in images}
-    spare: dict[tuple[Path, str], Path] = {}
-    for parent, by_stem in texts.items():
-        for stem, path in by_stem.items():
-            if (parent, stem) not in taken:
-                spare.setdefault((parent, _loosely(stem)), path)
+    stems = _stems_by_folder(images)
+    texts, spare = {}, {}
+    for parent in stems:
+        texts[parent] = _texts_for(parent)
+        for stem, path in reversed(texts[parent].items()):  # the first of a name wins
+            if stem not in stems[parent]:
+                spare[parent, _loosely(stem)] = path
     found = []
     for image in images:
         alike = spare.get((image.parent, _loosely(image.stem))) or spare.get((image.parent, _loosely(image.name)))
@@ -78,29 +82,41 @@ def label_files(images: Sequence[Path]) -> list[Path | None]:
 def orphan_label_files(images: Sequence[Path]) -> list[Path]:
     """Returns the label files that are named after no file in the folders of these images."""
     orphans = []
-    for parent in sorted({image.parent for image in images}):
-        others = [path for path in _files_in(parent) if path.suffix.lower() != ".txt"]
-        names = {_loosely(name) for path in others for name in (path.stem, path.name)}
+    for parent in sorted(_stems_by_folder(images)):
+        names = set()
+        for path in _files_in(parent):
+            if path.suffix.lower() != ".txt":
+                names.update([_loosely(path.stem), _loosely(path.name)])
         for stem, path in _texts_for(parent).items():
             if _loosely(stem) not in names and path.name not in CLASS_LISTS:
                 orphans.append(path)
     return orphans
 
 
+def _stems_by_folder(images: Sequence[Path]) -> dict[Path, set[str]]:
+    stems = defaultdict(set)
+    for image in images:
+        stems[image.parent].add(image.stem)
+    return stems
+
+
 def _texts_for(parent: Path) -> dict[str, Path]:
     """Returns the .txt files that could be the labels of a folder's images, by their stems."""
-    folders, parts = [parent], parent.parts
-    if places := [at for at, part in enumerate(parts) if part.lower() == "images"]:
-        folders[:0] = [Path(*parts[: places[-1]], name, *parts[places[-1] + 1 :]) for name in ("labels", "Labels")]
+    folders = [parent]
+    at = last_folder_named(parent, ["images"])
+    if at is not None:
+        folders = [with_part(parent, at, "labels"), with_part(parent, at, "Labels"), parent]
     texts: dict[str, Path] = {}
     for folder in folders:
-        for path in with_suffix(_files_in(folder), frozenset({".txt"})):
+        for path in with_suffix(_files_in(folder), [".txt"]):
             texts.setdefault(path.stem, path)
     return texts
 
 
 def _files_in(folder: Path) -> list[Path]:
-    return [folder / entry.name for entry in entries_of(folder)] if exists(folder) and folder.is_dir() else []
+    if not exists(folder) or not folder.is_dir():
+        return []
+    return [folder / entry.name for entry in entries_of(folder)]
 
 
 def _loosely(name: str) -> str:
@@ -166,6 +182,7 @@ def _keypoints(values: tuple[float, ...], per_point: int) -> np.ndarray:
 
 
 def _within_image(coordinates: tuple[float, ...], tolerance: float = EDGE_TOLERANCE) -> tuple[float, ...]:
-    if outside := [value for value in coordinates if not -tolerance <= value <= 1 + tolerance]:
-        raise ValueError(f"{outside[0]:g} is outside 0..1; divide pixels by the image's width and height")
+    for value in coordinates:
+        if not -tolerance <= value <= 1 + tolerance:
+            raise ValueError(f"{value:g} is outside 0..1; divide pixels by the image's width and height")
     return coordinates

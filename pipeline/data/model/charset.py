@@ -36,14 +36,16 @@ class Charset:
                 return None
             return (*self._written(), *[""] * missing)
         if missing == 1:
-            return (*self.entries, "") if blank_last else ("", *self.entries)
+            is_sentencepiece = any(entry.startswith(WORD_START) and entry != WORD_START for entry in self.entries)
+            written = self._written() if is_sentencepiece else self.entries
+            return (*written, "") if blank_last else ("", *written)
         if missing == 2:  # PaddleOCR's use_space_char
             return ("", *self.entries, " ")
         return None
 
     def _written(self) -> list[str]:
         """Returns the entries of a tokenizer's vocabulary as text."""
-        has_space = " " in self.entries
+        has_space = any(entry.startswith((" ", WORD_START)) for entry in self.entries)
         written = []
         for entry in self.entries:
             if BLANK_NAME.fullmatch(entry) or SPECIAL_TOKEN.fullmatch(entry):
@@ -65,7 +67,10 @@ def charset_of(model: Model, path: Path | None) -> Charset | None:
 
 def read_charset(path: Path) -> Charset:
     """Reads a vocab.json, or a text file with one entry a line."""
-    entries = _vocabulary(read_json(path), path) if path.suffix.lower() == ".json" else _entries(read_text(path))
+    if path.suffix.lower() == ".json":
+        entries = _vocabulary(read_json(path), path)
+    else:
+        entries = _entries(read_text(path))
     if not entries:
         raise InputError(f"{path} is empty. List the model's characters in it, one a line.")
     return Charset(str(path), entries)

@@ -17,13 +17,8 @@ from pipeline.data.model.kinds import classifier_width, is_classifier
 from pipeline.data.model.yolo import values_per_class_row
 
 CLASS_LIST = "classes.txt"
-CLASS_LISTS = (
-    CLASS_LIST,
-    "obj.names",
-    "classes.names",
-    "_darknet.labels",
-    "predefined_classes.txt",
-)  # of labelling tools
+# The names that labelling tools give it.
+CLASS_LISTS = (CLASS_LIST, "obj.names", "classes.names", "_darknet.labels", "predefined_classes.txt")
 
 
 @dataclass(frozen=True)
@@ -37,27 +32,29 @@ class Classes:
 
     def index_of(self, data_names: Sequence[str], where: Path) -> list[int]:
         """Returns the model's index for each class of the data: by name if the names match, else by position."""
-        ours = [comparable(name) for name in self.names or ()]
-        theirs = [comparable(name) for name in data_names]
-        if len(theirs) < len(ours) and not _are_indices(theirs) and all(ours.count(name) == 1 for name in theirs):
-            return [ours.index(name) for name in theirs]  # the model knows further classes
+        model_keys = list(map(comparable, self.names or ()))
+        data_keys = list(map(comparable, data_names))
+        place = {name: index for index, name in enumerate(model_keys)}
+        is_subset = len(data_keys) < len(model_keys) and all(model_keys.count(name) == 1 for name in data_keys)
+        if is_subset and not _are_indices(data_keys):
+            return [place[name] for name in data_keys]
         if self.count not in (None, len(data_names), len(data_names) + self.may_count_an_angle):
             raise InputError(
                 f"{where} has {len(data_names)} classes, but {self.origin} has {self.count}. "
                 "Use the data set that the model was trained for."
             )
-        place = {name: index for index, name in enumerate(ours)}
-        moved = [at for at, name in enumerate(theirs) if name in place and ours[at] != name and not name.isdigit()]
-        if not moved:
-            self.warn_of_other_names(data_names, where)
-            return list(range(len(theirs)))
-        if sorted(ours) != sorted(theirs) or len(place) < len(ours):
-            raise InputError(
-                f"Class {data_names[moved[0]]!r} is number {moved[0]} in {where} and {place[theirs[moved[0]]]} in "
-                f"{self.origin}, and other names differ. Pass --classes with the data's names in the model's order."
-            )
-        log.warning("%s lists the classes in another order than %s: they are matched by name.", where, self.origin)
-        return [place[name] for name in theirs]
+        for at, name in enumerate(data_keys):
+            if name not in place or model_keys[at] == name or name.isdigit():
+                continue
+            if sorted(model_keys) != sorted(data_keys) or len(place) < len(model_keys):
+                raise InputError(
+                    f"Class {data_names[at]!r} is number {at} in {where} and {place[name]} in {self.origin}, "
+                    "and other names differ. Pass --classes with the data's names in the model's order."
+                )
+            log.warning("%s lists the classes in another order than %s: they are matched by name.", where, self.origin)
+            return [place[key] for key in data_keys]
+        self.warn_of_other_names(data_names, where)
+        return list(range(len(data_keys)))
 
     def in_model_order(self, data_names: Sequence[str], indices: Sequence[int]) -> tuple[str, ...]:
         """Returns the data's names at the indices that `index_of` gave, and the model's own for any other class."""
@@ -71,13 +68,15 @@ class Classes:
         is_unnamed = _are_indices(self.names) or _are_indices(data_names)
         if is_unnamed and sorted(self.names) != sorted(data_names):
             return
-        pairs = zip(data_names, self.names, strict=False)
-        if differing := [(theirs, ours) for theirs, ours in pairs if comparable(theirs) != comparable(ours)]:
-            theirs, ours = differing[0]
+        differing = []
+        for data_name, model_name in zip(data_names, self.names, strict=False):
+            if comparable(data_name) != comparable(model_name):
+                differing.append((data_name, model_name))
+        if differing:
             log.warning(
                 "%d of the class names in %s differ from those of %s, and are paired by position: %r counts as %r. "
                 "If the order is wrong, pass --classes with the data's names in the model's order.",
-                *(len(differing), where, self.origin, theirs, ours),
+                *(len(differing), where, self.origin, *differing[0]),
             )
 
 
@@ -94,14 +93,21 @@ def comparable(name: str) -> str:
 def model_classes(model: Model, options: DataOptions, keypoint_values: int = 0, listed: Path | None = None) -> Classes:
     """Returns the classes from --classes, else the file `listed`, else metadata, else the output's shape."""
     names = metadata_names(model)
-    count = (classifier_width(model) if options.decoder is None else None) or (len(names) if names else None)
-    has_angle = False
-    if count is None and options.decoder is None and (row := values_per_class_row(model)) is not None:
-        has_angle = options.task == "obb" or {"Sin", "Cos"} <= _operators(model) or _ends_without_a_sigmoid(model)
-        count = row - keypoint_values if row > keypoint_values else row
+    count, has_angle = None, False
+    if options.decoder is None:
+        count = classifier_width(model)
+    if count is None and names:
+        count = len(names)
+    if count is None and options.decoder is None:
+        count = values_per_class_row(model)
+        has_angle = count is not None and (options.task == "obb" or _may_end_in_an_angle(model))
+        if count is not None and count > keypoint_values:
+            count -= keypoint_values
     file = options.classes or listed
     if file is None:
-        return Classes(model.label, count, names if names and len(names) == count else None, has_angle)
+        if names and len(names) != count:
+            names = None
+        return Classes(model.label, count, names, has_angle)
     given = read_class_list(file)
     if count not in (None, len(given), len(given) + has_angle):
         remedy = "List all, one a line."
@@ -145,12 +151,10 @@ def read_class_list(path: Path) -> tuple[str, ...]:
     return names
 
 
-def _operators(model: Model) -> set[str]:
-    return {node.op_type for node in model.nodes}
-
-
-def _ends_without_a_sigmoid(model: Model) -> bool:
-    """Returns whether the first output is a Concat whose last part is one channel that is no score."""
+def _may_end_in_an_angle(model: Model) -> bool:
+    """Returns whether the graph rotates boxes, or its first output ends in one channel that is no score."""
+    if {"Sin", "Cos"} <= {node.op_type for node in model.nodes}:
+        return True
     concat = model.producer.get(producer_chain(model, model.output_names[0], ("Identity", "Transpose"))[-1])
     if concat is None or concat.op_type != "Concat":
         return False

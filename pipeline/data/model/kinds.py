@@ -1,7 +1,7 @@
 """What kind of model it is, as far as the options and the graph tell before it runs."""
 
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import IDENTITY_OPS, PROBABILITY_OPS
+from pipeline.core.graph.operators import IDENTITY_OPS, NMS, PROBABILITY_OPS
 from pipeline.core.graph.traversal import producer_chain
 from pipeline.core.options import DataOptions
 from pipeline.data.model.yolo import is_yolo
@@ -21,8 +21,11 @@ def gives_a_map(model: Model, options: DataOptions) -> bool:
     rank = len(output_dims(model, name))
     if rank == 4 or (rank == 3 and not model.specs[name].is_float):
         return True
-    sources = (model.specs[tensor].shape or () for tensor in producer_chain(model, name, KEEPS_A_MAP))
-    return any(len(shape) == 4 and 1 not in shape[2:] for shape in sources)
+    for tensor in producer_chain(model, name, KEEPS_A_MAP):
+        shape = model.specs[tensor].shape or ()
+        if len(shape) == 4 and 1 not in shape[2:]:
+            return True
+    return False
 
 
 def output_dims(model: Model, name: str) -> tuple[int | str | None, ...]:
@@ -31,11 +34,14 @@ def output_dims(model: Model, name: str) -> tuple[int | str | None, ...]:
     dims = inferred = model.specs[name].shape or declared or ()
     if declared and len(declared) == len(inferred):
         dims = tuple(own if isinstance(own, int) else other for own, other in zip(declared, inferred, strict=True))
-    ranks = (2, 3, 4) if len(dims) == 1 else (4,)  # behind any other input than an image, rows may be tokens
-    batch = next((spec.shape[0] for spec in model.inputs if spec.shape and len(spec.shape) in ranks), 0)
-    if not dims or (isinstance(batch, int) and batch != 1):
+    if not dims or not isinstance(dims[0], int) or dims[0] == 1:
         return dims
-    return (1, *dims) if isinstance(dims[0], int) and dims[0] != 1 else dims
+    ranks = (2, 3, 4) if len(dims) == 1 else (4,)  # behind any other input than an image, rows may be tokens
+    for spec in model.inputs:
+        if spec.shape and len(spec.shape) in ranks:
+            is_one_sample = spec.shape[0] == 1 or not isinstance(spec.shape[0], int)
+            return (1, *dims) if is_one_sample else dims
+    return dims
 
 
 def classifier_width(model: Model) -> int | None:
@@ -45,7 +51,7 @@ def classifier_width(model: Model) -> int | None:
         return None
     if any(len(output_dims(model, name)) > 2 for name in model.output_names[1:]):
         return None
-    if any(node.op_type == "NonMaxSuppression" for node in model.nodes):
+    if any(node.op_type == NMS for node in model.nodes):
         return None
     width = dims[1]
     return max(width, 2) if isinstance(width, int) else None  # one score decides between two classes
@@ -58,7 +64,7 @@ def is_classifier(model: Model, options: DataOptions) -> bool:
 
 def is_unstated(options: DataOptions) -> bool:
     """Returns whether the user has left it to us to recognize the kind of model."""
-    return all(each is None for each in (options.task, options.layout, options.decoder, options.charset))
+    return (options.task, options.layout, options.decoder, options.charset) == (None, None, None, None)
 
 
 def may_be_a_detector(model: Model, options: DataOptions) -> bool:

@@ -31,20 +31,25 @@ def values_per_class_row(model: Model) -> int | None:
     An anchors-first output with one anchor per cell is not recognized: that is YOLOX, whose preprocessing differs.
     """
     shape = _probe_shape(model)
-    if shape is None or not any(node.op_type == "Sigmoid" for node in model.nodes):
+    operators = {node.op_type for node in model.nodes}
+    # With only each anchor's best class, the row's width has no meaning.
+    if shape is None or "Sigmoid" not in operators or "ArgMax" in operators:
         return None
     if not any(spec.shape is None or len(spec.shape) in (2, 3) for spec in model.outputs):
         return None
-    outputs, cells = _output_shapes(model, shape), cell_counts(*shape[2:])
-    if shape[0] == 1:
-        outputs = [dims if dims[:1] == (1,) else (1, *dims) for dims in outputs]  # the batch axis was squeezed away
-    prototypes = [dims[1] for dims in outputs if len(dims) == 4]
+    tables, prototypes = [], []
+    for dims in _output_shapes(model, shape):
+        if shape[0] == 1 and dims[:1] != (1,):  # the batch axis was squeezed away
+            dims = (1, *dims)
+        if len(dims) == 4:
+            prototypes.append(dims[1])
+        elif len(dims) == 3:
+            if 4 in dims[1:]:  # the boxes have an output of their own
+                return None
+            tables.append(dims[1:])
     masks = prototypes[0] if len(prototypes) == 1 else 0
-    tables = [dims for dims in outputs if len(dims) == 3]
-    # Boxes in an output of their own, or each anchor's best class alone, leave the row's width without meaning.
-    if any(4 in dims[1:] for dims in tables) or any(node.op_type == "ArgMax" for node in model.nodes):
-        return None
-    for _, rows, columns in tables:
+    cells = cell_counts(*shape[2:])
+    for rows, columns in tables:
         if columns in cells and rows > 4 + masks:
             return rows - 4 - masks
         if rows / ANCHORS_PER_CELL in cells and columns > 5 + masks:
@@ -57,20 +62,31 @@ def _selects_from_pyramid(model: Model) -> bool:
     shape = _probe_shape(model)
     if shape is None or not any(n.op_type in SELECTION_OPS or is_plugin(n) for n in model.nodes):
         return False
-    gates = (node for node in model.nodes if node.op_type == "Sigmoid")
-    if not any(gate.input[0] in reader.input for gate in gates for reader in model.consumers(gate.output[0])):
+    if not _has_silu(model):
         return False
     cells = cell_counts(*shape[2:])
-    inner = (spec.shape for spec in model.infer_specs({model.inputs[0].name: shape}).values())
-    return any(
-        (dims[1] == 4 and dims[2] in cells) or dims[1] in {ANCHORS_PER_CELL * count for count in cells}
-        for dims in inner
-        if dims and len(dims) == 3
-    )
+    for spec in model.infer_specs({model.inputs[0].name: shape}).values():
+        if spec.shape and len(spec.shape) == 3:
+            _, rows, columns = spec.shape
+            if (rows == 4 and columns in cells) or (isinstance(rows, int) and rows / ANCHORS_PER_CELL in cells):
+                return True
+    return False
+
+
+def _has_silu(model: Model) -> bool:
+    for node in model.nodes:
+        if node.op_type == "Sigmoid":
+            for reader in model.consumers(node.output[0]):
+                if node.input[0] in reader.input:
+                    return True
+    return False
 
 
 def _probe_shape(model: Model) -> Shape | None:
-    if len(model.inputs) != 1 or len(dims := model.inputs[0].shape or ()) != 4:
+    if len(model.inputs) != 1:
+        return None
+    dims = model.inputs[0].shape or ()
+    if len(dims) != 4:
         return None
     usual = (1, 3, PROBE_SIDE, PROBE_SIDE)
     shape = tuple(dim if isinstance(dim, int) else default for dim, default in zip(dims, usual, strict=True))

@@ -77,31 +77,38 @@ def text_source(path: Path, model: Model, options: DataOptions, labels: bool) ->
     tokenizing = tokenizing_for(model, options.tokenizer, options.max_tokens)
     rows = read_text_rows(path, options)
     if not options.text_column:
-        refuse_unread_text(rows, path)
-    indices: Sequence[int | None] = [None] * len(rows)
-    names = None
-    is_wanted = labels and (is_classifier(model, options) or options.label_column is not None)
-    has_labels = any(row.label not in (None, *NO_LABEL) for row in rows)
-    if is_labelled := is_wanted and has_labels:
-        classes = model_classes(model, options) if is_classifier(model, options) else _own_classes(rows, path)
-        indices, names = [_class_index(row, classes, path) for row in rows], classes.names
-    elif labels and options.label_column:
-        raise InputError(f"The column {options.label_column!r} of {path} holds no labels. Check --label-column.")
-    elif is_wanted and rows[0].label is None:
-        _refuse_unread_labels(rows, model_classes(model, options), path)
-    elif labels and has_labels and not options.task:
-        log.warning("The labels of %s are left out, as %s is no classifier.", path, model.label)
-    items = [
-        TextItem(f"{path.name}, line {row.line}", row.texts, tokenizing, at)
-        for row, at in zip(rows, indices, strict=True)
-    ]
-    source = TextSource(
-        items=items, axis=BatchAxis.of(model), labelled=is_labelled, class_names=names, tokenizing=tokenizing
-    )
+        _refuse_unread_text(rows, path)
+    classes = _classes_of_labels(rows, path, model, options) if labels else None
+    items = []
+    known: dict[str | None, int] = {}  # matching a name against many classes is slow
+    for row in rows:
+        if classes and row.label not in known:
+            known[row.label] = _class_index(row, classes, path)
+        items.append(TextItem(f"{path.name}, line {row.line}", row.texts, tokenizing, known.get(row.label)))
+    source = TextSource(items=items, axis=BatchAxis.of(model), tokenizing=tokenizing)
+    if classes:
+        source.labelled, source.class_names = True, classes.names
     if not tokenizing.fixed_length:
         source.token_range = max(len(tokenizing.tokenizer.encode("").ids), 1), tokenizing.max_tokens
     _refuse_unknown_text(source, path, options.tokenizer)
     return source
+
+
+def _classes_of_labels(rows: list[TextRow], path: Path, model: Model, options: DataOptions) -> Classes | None:
+    """Returns the classes that the rows' labels name, or None if there are no labels for this model."""
+    has_labels = any(row.label not in (None, *NO_LABEL) for row in rows)
+    if options.label_column and not has_labels:
+        raise InputError(f"The column {options.label_column!r} of {path} holds no labels. Check --label-column.")
+    if is_classifier(model, options):
+        if has_labels:
+            return model_classes(model, options)
+        if rows[0].label is None:
+            _refuse_unread_labels(rows, model_classes(model, options), path)
+    elif options.label_column:
+        return _own_classes(rows, path)
+    elif has_labels and not options.task:
+        log.warning("The labels of %s are left out, as %s is no classifier.", path, model.label)
+    return None
 
 
 def _refuse_unknown_text(source: TextSource, path: Path, tokenizer: Path) -> None:
@@ -123,7 +130,7 @@ def _refuse_unknown_text(source: TextSource, path: Path, tokenizer: Path) -> Non
 
 def _refuse_unread_labels(rows: list[TextRow], classes: Classes, path: Path) -> None:
     """Raises if a column of another name holds the model's classes, and most of them."""
-    for name, cells in unread_columns(rows).items():
+    for name, cells in _unread_columns(rows).items():
         found = {_index_of(cell, classes) for cell in set(cells)}
         if None not in found and (classes.count or MAX_CLASSES) / 2 < len(found) < len(cells):
             raise InputError(
@@ -151,15 +158,18 @@ def _class_index(row: TextRow, classes: Classes, path: Path) -> int:
 
 
 def _index_of(label: str, classes: Classes) -> int | None:
-    names = [comparable(name) for name in classes.names or ()]
+    names = list(map(comparable, classes.names or ()))
     if comparable(label) in names:
         return names.index(comparable(label))
-    number = re.fullmatch(r"\+?(\d{1,9})([.,]0{1,2})?", label, re.ASCII)
-    index = int(number[1]) if number else {"false": 0, "true": 1}.get(label.lower())
-    return index if index is not None and index < (classes.count or MAX_CLASSES) else None
+    index = {"false": 0, "true": 1}.get(label.lower())
+    if number := re.fullmatch(r"\+?(\d{1,9})([.,]0{1,2})?", label, re.ASCII):
+        index = int(number[1])
+    if index is None or index >= (classes.count or MAX_CLASSES):
+        return None
+    return index
 
 
-def unread_columns(rows: Sequence[TextRow]) -> dict[str, list[str]]:
+def _unread_columns(rows: Sequence[TextRow]) -> dict[str, list[str]]:
     """Returns the cells of each column that is neither a text nor the label."""
     columns = defaultdict(list)
     for row in rows:
@@ -168,9 +178,9 @@ def unread_columns(rows: Sequence[TextRow]) -> dict[str, list[str]]:
     return columns
 
 
-def refuse_unread_text(rows: Sequence[TextRow], path: Path) -> None:
+def _refuse_unread_text(rows: Sequence[TextRow], path: Path) -> None:
     """Raises if a further column holds text. Only the user knows whether the model takes it, and in which order."""
-    for name, cells in unread_columns(rows).items():
+    for name, cells in _unread_columns(rows).items():
         fewest = 1 if comparable(name) in TEXT_NAMES else FEWEST_WORDS
         if are_sentences(cells, fewest):
             raise InputError(

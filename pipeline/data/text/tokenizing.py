@@ -11,12 +11,14 @@ from typing import Any, Literal
 import numpy as np
 from onnx import NodeProto
 
-from pipeline.core.errors import InputError, MachineError, one_line
+from pipeline.core.errors import InputError, one_line
 from pipeline.core.files import read_text
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.operators import LAYOUT_OPS, RETYPING_OPS
 from pipeline.core.graph.traversal import downstream, producer_chain
 from pipeline.core.samples import Arrays
+from pipeline.data import import_extra
+from pipeline.data.model.inputs import fixed_size
 
 USUAL_MAX_TOKENS = 512  # BERT's
 MOST_TOKEN_TYPES = 16  # a chosen bound: BERT's table of segments has 2 rows, and one of positions hundreds
@@ -57,8 +59,10 @@ class Tokenizing:
     def padding_id(self) -> int:
         """The id of the padding token."""
         stated = (json.loads(self.definition).get("padding") or {}).get("pad_id")
-        known = (stated, *map(self.tokenizer.token_to_id, PADDING_TOKENS), 0)
-        return int(next(each for each in known if each is not None))
+        for candidate in (stated, *map(self.tokenizer.token_to_id, PADDING_TOKENS)):
+            if candidate is not None:
+                return int(candidate)
+        return 0
 
     def feed(self, rows: Sequence[Sequence[str]]) -> tuple[Arrays, np.ndarray]:
         """Returns the inputs for these texts or pairs, padded to one length, and the mask of real tokens."""
@@ -67,8 +71,9 @@ class Tokenizing:
         length = self.max_tokens if self.fixed_length else max(lengths.max(), 1)
         real = np.arange(length) < lengths[:, None]
         ids, types = np.full(real.shape, self.padding_id), np.zeros(real.shape, int)
-        ids[real] = [token for each in encodings for token in each.ids]
-        types[real] = [kind for each in encodings for kind in each.type_ids]
+        for row, encoding in enumerate(encodings):
+            ids[row, real[row]] = encoding.ids
+            types[row, real[row]] = encoding.type_ids
         by_role = {"ids": ids, "mask": real, "types": types, "positions": np.arange(length) * real}
         return {each.name: by_role[each.role].astype(each.dtype) for each in self.inputs}, real
 
@@ -119,8 +124,7 @@ def tokenizing_for(model: Model, path: Path, max_tokens: int | None) -> Tokenizi
             f"{path} has {tokenizer.get_vocab_size():,} tokens, but {model.label} has {tables[ids]:,}. "
             "Give the model's own tokenizer."
         )
-    length = (model.specs[ids].shape or (0, 0))[1]
-    fixed = length if isinstance(length, int) else 0
+    fixed = fixed_size((model.specs[ids].shape or (0, 0))[1])
     if fixed and max_tokens not in (None, fixed):
         raise InputError(f"--max-tokens is {max_tokens}, but {model.label} takes {fixed}. Drop it.")
     limit = fixed or max_tokens or (tokenizer.truncation or {}).get("max_length") or _most_positions(model)
@@ -129,12 +133,9 @@ def tokenizing_for(model: Model, path: Path, max_tokens: int | None) -> Tokenizi
 
 
 def _parse(definition: str, subject: str) -> Any:
+    tokenizers = import_extra("tokenizers", "text")
     try:
-        from tokenizers import Tokenizer
-    except ImportError as error:
-        raise MachineError("Text needs the tokenizers library. Install trt-pipeline with its `text` extra.") from error
-    try:
-        return Tokenizer.from_str(definition)
+        return tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # the library raises no class of its own
         raise InputError(f"{subject} is no tokenizer.json: {one_line(error)}. Give the model's own.") from error
 
@@ -154,9 +155,11 @@ def _table_rows(model: Model, tensor: str) -> int:
         return list(node.input) if node.op_type in (*LAYOUT_OPS, "Where", "Add", "Clip", "Mod") else []
 
     indices = downstream(model.nodes, [tensor], edges=keeps_indices)
-    return max(
-        (_embedding_rows(model, node) for node in model.nodes if indices.intersection(node.input[1:2])), default=0
-    )
+    rows = 0
+    for node in model.nodes:
+        if indices.intersection(node.input[1:2]):
+            rows = max(rows, _embedding_rows(model, node))
+    return rows
 
 
 def _role(is_ids: bool, table_rows: int) -> Role:
@@ -168,5 +171,6 @@ def _role(is_ids: bool, table_rows: int) -> Role:
 
 
 def _most_positions(model: Model) -> int:
-    sizes = sorted(rows for node in model.nodes if (rows := _embedding_rows(model, node)) > MOST_TOKEN_TYPES)
+    tables = [_embedding_rows(model, node) for node in model.nodes]
+    sizes = sorted(rows for rows in tables if rows > MOST_TOKEN_TYPES)
     return min([USUAL_MAX_TOKENS, *sizes[:-1]])  # the largest table is the vocabulary's

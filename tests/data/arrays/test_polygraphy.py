@@ -1,6 +1,8 @@
 import gc
 import json
 import pickle
+import tracemalloc
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -81,9 +83,9 @@ def test_inputs_that_polygraphy_saved_as_one_file_or_one_each(tmp_path):
         (json.dumps([{"x": {"tensor": "gAJ9", "polygraphy_class": "Tensor"}}]), "pickled torch tensors"),
         (json.dumps([{"x": {"array": "gAJ9cQAu"}}]), "damaged or pickled"),
         (json.dumps([{"image_id": 1, "score": 0.5}]), "neither a COCO"),
-        (to_json(FEEDS)[:-1], "not closed"),
+        (to_json(FEEDS)[:-1], "premature EOF"),
         (to_json(FEEDS)[:200], "as JSON"),
-        (to_json(FEEDS) * 2, "more follows"),
+        (to_json(FEEDS) * 2, "trailing garbage"),
         ("[]", "0 feeds"),
         ("", "as JSON"),
         pytest.param("[" * 100_000, "as JSON", id="deep"),
@@ -94,7 +96,9 @@ def test_other_json_is_refused(tmp_path, text, message):
         opened(save_text(tmp_path / "inputs.json", text), MODEL)
 
 
-TABLES = st.dictionaries(st.text(max_size=4), st.text('a"],\\ ') | st.lists(st.integers(), max_size=3), max_size=3)
+TABLES = st.dictionaries(
+    st.text(max_size=4), st.text('a"],\\ ') | st.lists(st.integers(-(2**62), 2**62), max_size=3), max_size=3
+)
 
 
 @given(st.lists(TABLES, max_size=4), st.sampled_from([None, 0, 4]), st.integers(1, 9))
@@ -102,6 +106,21 @@ def test_a_list_reads_the_same_in_pieces_of_any_size(tmp_path, monkeypatch, tabl
     monkeypatch.setattr(files, "CHUNK_CHARACTERS", chunk)
     path = save_text(tmp_path / "list.json", " \n" + json.dumps(tables, indent=indent) + "\n")
     assert list(json_files.json_elements(path)) == tables
+
+
+def test_the_size_limit_is_for_one_element_and_only_one_is_held(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr(json_files, "MAX_JSON_BYTES", 20_000)
+    path = save_text(tmp_path / "list.json", json.dumps([{"x": "a" * 10_000}] * 300 + [{"x": "a" * 30_000}]))
+    elements = json_files.json_elements(path)
+    next(elements)
+    tracemalloc.start()
+    count = sum(1 for _ in islice(elements, 299))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 299 and peak < path.stat().st_size / 10
+    with pytest.raises(InputError, match="a value of over"):
+        next(elements)
 
 
 @pytest.mark.parametrize("name", ["é", "画像", "aя", "😀"])

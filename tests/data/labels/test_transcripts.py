@@ -73,6 +73,11 @@ def test_a_list_is_found_from_its_folders_and_serves_as_data_itself(form, wavs, 
         assert transcripts(speech(path)) == TEXTS
 
 
+def test_between_bars_the_last_column_counts_in_every_row(wavs, speech):
+    (wavs.parent / "metadata.csv").write_text("7-0|Dr. 1|doctor one\n7-1|plain\n")
+    assert transcripts(speech(wavs)) == ["doctor one", "plain"]
+
+
 def test_a_text_file_beside_each_recording(wavs, speech):
     assert not speech(wavs).labelled
     (wavs / "7-0.txt").write_text("ab, c\n")

@@ -36,19 +36,46 @@ def test_a_table_gives_the_same_rows_however_it_was_saved(name, content, encodin
 
 
 def test_columns_are_given_by_name_or_number_and_pairs_are_found(tmp_path):
-    def rows(content, **options):
-        (tmp_path / "a.csv").write_text(content)
-        return [(row.texts, row.label) for row in read_text_rows(tmp_path / "a.csv", view(DataOptions, **options))]
 
-    assert rows("y,words\n1,a\n", text_column=("words",), label_column="y") == [(("a",), "1")]
-    assert rows("1,a\n", text_column=("2",), label_column="1") == [(("a",), "1")]
-    assert rows("premise,hypothesis\na,b\n") == [(("a", "b"), None)]
+    assert rows_of(tmp_path, "y,words\n1,a\n", text_column=("words",), label_column="y") == [("a", "1")]
+    assert rows_of(tmp_path, "1,a\n", text_column=("2",), label_column="1") == [("a", "1")]
+    assert rows_of(tmp_path, "premise,hypothesis\na,b\n") == [("a", "b", None)]
     for content, message in (
         ("y,words\n1,a\n", "'y', 'words'.*--text-column"),
         ("text,label\na, b,1\n", "line 2 has more"),
     ):
         with pytest.raises(InputError, match=message):
-            rows(content)
+            rows_of(tmp_path, content)
+
+
+def rows_of(tmp_path, content, **options):
+    (tmp_path / "a.csv").write_text(content)
+    return [(*row.texts, row.label) for row in read_text_rows(tmp_path / "a.csv", view(DataOptions, **options))]
+
+
+@pytest.mark.parametrize("delimiter", ";|\t")
+def test_commas_in_a_table_without_a_header_are_not_its_delimiter(tmp_path, delimiter):
+    rows = [("slow, long, dull", "0"), ("it's good", "1"), ("fine, I think", "1")]
+    content = "".join(delimiter.join(row) + "\n" for row in rows)
+    assert rows_of(tmp_path, content, text_column=("1",), label_column="2") == rows
+
+
+def test_a_huge_first_line_is_refused_cleanly(tmp_path):
+    with pytest.raises(InputError, match="not a valid table"):
+        rows_of(tmp_path, "a" * 200_000 + ",1\n")
+
+
+@pytest.mark.parametrize(
+    ("last", "is_sample"),
+    [
+        *((",Total,2", False), (",TOTAL:,", False), ("Total,,2", False), ("Grand total,3,", False)),
+        *(("4,Total,1", True), ("4,Total loss,2", True), ("total,what is it,1", True)),
+    ],
+)
+def test_a_closing_row_of_totals_is_no_sample(tmp_path, caplog, last, is_sample):
+    rows = rows_of(tmp_path, f"id,text,label\n1,total,1\n2,b,0\n3,c,1\n{last}\n")
+    assert rows[:3] == [("total", "1"), ("b", "0"), ("c", "1")] and len(rows) == 3 + is_sample
+    assert ("line 5 holds the table's totals" in caplog.text) != is_sample
 
 
 def sentiment(path, shape=("batch", "tokens"), rows=22):

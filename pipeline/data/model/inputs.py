@@ -1,6 +1,6 @@
-"""A detector's inputs beside the image: its size, a scale factor or a mask of real pixels.
+"""A model's inputs, and a detector's beside the image: its size, a scale factor or a mask of real pixels.
 
-They are filled as for an image of the input's own size, so that boxes come out in input pixels.
+Those are filled as for an image of the input's own size, so that boxes come out in input pixels.
 """
 
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Arrays
 
 PROBE_SEED = 0
+WIDEST_BOX_TABLE = 7  # image, corners, class and score
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,24 @@ class SideInput:
     def values(self, width: int, height: int) -> np.ndarray:
         """Returns the input for one image of this size."""
         if self.holds == "ones":
-            sides = (1,) * (len(self.shape) - 2) + (height, width)
-            return np.ones(
-                [size or side for size, side in zip(self.shape, sides[-len(self.shape) :], strict=True)], self.dtype
-            )
-        return np.array((width, height) if self.holds == "width, height" else (height, width), self.dtype).reshape(
-            self.shape
-        )
+            shape = list(self.shape)
+            if len(shape) == 3:
+                shape[1:] = shape[1] or height, shape[2] or width
+            return np.ones(shape, self.dtype)
+        pair = np.array([width, height], self.dtype)
+        if self.holds == "height, width":
+            pair = pair[::-1].copy()
+        return pair.reshape(self.shape)
+
+
+def fixed_size(dim: int | str | None) -> int | None:
+    """Returns a dimension's size, or None if it is dynamic."""
+    return dim if isinstance(dim, int) and dim > 0 else None
+
+
+def described_inputs(model: Model) -> str:
+    """Returns each input's name, type and shape, for a message."""
+    return ", ".join(f"{spec.name!r} {spec.dtype} {list(spec.shape or ())}" for spec in model.inputs)
 
 
 def can_fill(spec: TensorSpec) -> bool:
@@ -53,16 +65,21 @@ def side_inputs(
         return tuple(found)
     random = np.random.default_rng(PROBE_SEED)
     feed = {image.name: random.uniform(0, 1 if image.is_float else 255, image_shape).astype(image.dtype)}
-    feed |= {each.name: each.values(*size) for each in found}
-    rows = image.shape[0] if image.shape and isinstance(image.shape[0], int) else 1
-    feed = {name: array.repeat(rows, axis=0) if array.ndim > 1 else array for name, array in feed.items()}
+    for side in found:
+        feed[side.name] = side.values(*size)
+    rows = fixed_size((image.shape or (1,))[0]) or 1
+    for name, array in feed.items():
+        if array.ndim > 1:
+            feed[name] = array.repeat(rows, axis=0)
     runner = OnnxRunner(before_plugins(model))
-    return tuple(each if each.holds == "ones" else _with_measured_order(each, runner, feed) for each in found)
+    return tuple(_with_measured_order(side, runner, feed) for side in found)
 
 
 def _by_structure(model: Model, spec: TensorSpec) -> SideInput:
     shape = spec.shape or ()
-    one_image = (1, *(dim if isinstance(dim, int) else 0 for dim in shape[1:])) if len(shape) > 1 else (2,)
+    one_image: tuple[int, ...] = (2,)
+    if len(shape) > 1:
+        one_image = (1, *(fixed_size(dim) or 0 for dim in shape[1:]))
     if len(shape) == 3 or _is_a_divisor(model, spec.name):
         return SideInput(spec.name, "ones", str(spec.dtype), one_image)
     # Where no run shows the order: RT-DETR's integers start with the width, and Paddle's floats with the height.
@@ -78,13 +95,23 @@ def _is_a_divisor(model: Model, tensor: str) -> bool:
 
 def _with_measured_order(side: SideInput, runner: OnnxRunner, feed: Arrays) -> SideInput:
     """Halves each of the two numbers in turn. The width is the one that moves the earlier column of the boxes."""
-    plain = runner.infer(feed)
-    first_moved = []
-    for divisors in ((2, 1), (1, 2)):
-        moved = runner.infer(feed | {side.name: (feed[side.name] / divisors).astype(side.dtype)})
-        alike = [name for name, array in plain.items() if array.ndim > 1 and array.shape == moved[name].shape]
-        columns = [np.nonzero(plain[name] != moved[name])[-1] for name in alike if plain[name].shape[-1] <= 7]
-        first_moved.append(min((int(each.min()) for each in columns if each.size), default=None))
-    if first_moved[0] is None or first_moved[1] is None or first_moved[0] == first_moved[1]:
+    if side.holds == "ones":
         return side
-    return replace(side, holds="width, height" if first_moved[0] < first_moved[1] else "height, width")
+    plain = runner.infer(feed)
+    columns = []
+    for divisors in ((2, 1), (1, 2)):
+        halved = (feed[side.name] / divisors).astype(side.dtype)
+        columns.append(_first_changed_column(plain, runner.infer(feed | {side.name: halved})))
+    first, second = columns
+    if first is None or second is None or first == second:
+        return side
+    return replace(side, holds="width, height" if first < second else "height, width")
+
+
+def _first_changed_column(before: Arrays, after: Arrays) -> int | None:
+    """Returns the first column that differs, among the outputs that are narrow enough to hold boxes."""
+    changed = []
+    for name, array in before.items():
+        if array.ndim > 1 and array.shape == after[name].shape and array.shape[-1] <= WIDEST_BOX_TABLE:
+            changed += np.nonzero(array != after[name])[-1].tolist()
+    return min(changed, default=None)
