@@ -44,7 +44,7 @@ REMEDIES = {
     r"workspace limit|insufficient workspace|workspace memory": "Raise --workspace, or leave it out",
     r"out of memory|OutOfMemory|bad_alloc|SIGKILL": "Free some memory, or lower --workspace or --max-batch",
     r"zero point|\bscales?\b|must have type": "`trt-pipeline lint` explains this, and `lint --fix` may repair it",
-    r"HW-specific datatypes|FP8": "FP8 needs compute capability 8.9 and TensorRT 10: build for such a GPU, or use INT8",
+    r"HW-specific datatypes|\bFP8": "FP8 needs compute capability 8.9 and TensorRT 10: build for those, or use INT8",
     r"CUDA init|driver|no CUDA-capable": "Install a driver that suits this TensorRT, or use --backend tensorrt-rtx",
     r"not find any implementation": "This GPU has no kernel for it: keep that node in float with --fp32",
     INCONSISTENT_PROFILE.pattern: "Give shapes that the model can take, or export it with truly dynamic axes",

@@ -35,6 +35,10 @@ class BuildRecord(Record):
         """Whether the engine was built from this ONNX file, with its external weights as they are now."""
         return hash_file(model_path) == self.model_sha256 and hash_external_data(model_path) == self.external_data
 
+    def describes(self, engine_path: Path) -> bool:
+        """Whether this file holds the engine that was built, with or without Ultralytics' header."""
+        return self.engine_sha256 == hashlib.sha256(read_engine(engine_path).engine).hexdigest()
+
     def changed_plugin(self, given: Sequence[Path] = ()) -> Path | None:
         """Returns a plugin library that differs from the build's. A given one stands in for its namesake."""
         by_name = {path.name: path for path in given}
@@ -71,8 +75,8 @@ def _migrate(values: dict[str, Any]) -> None:
 
 def built_from(engine_path: Path) -> tuple[Path | None, BuildResult | None]:
     """Returns the ONNX file that an engine was built from and the build result, if build.json's hashes match."""
-    record = _record_of(engine_path, read_engine(engine_path).engine)
-    if record is None:
+    record = _record_beside(engine_path)
+    if record is None or not record.describes(engine_path):
         return None, None
     places = (engine_path.parent / record.model, engine_path.with_name(Path(record.model).name))
     matching = (path for path in places if path.is_file() and record.is_of(path))
@@ -81,13 +85,12 @@ def built_from(engine_path: Path) -> tuple[Path | None, BuildResult | None]:
 
 def check_plugins(engine_path: Path, options: EngineOptions) -> None:
     """Raises InputError if a plugin library has changed since the engine was built with it."""
-    record = _record_of(engine_path, read_engine(engine_path).engine)
-    if record and (changed := record.changed_plugin(options.builder.plugin)):
+    record = _record_beside(engine_path)
+    changed = record and record.changed_plugin(options.builder.plugin)
+    if record and changed and record.describes(engine_path):
         raise InputError(f"{changed} is not the plugin library that {engine_path} was built with. Run `build` again.")
 
 
-def _record_of(engine_path: Path, engine: bytes) -> BuildRecord | None:
-    """Returns the build.json beside the engine, if it describes these bytes."""
+def _record_beside(engine_path: Path) -> BuildRecord | None:
     path = engine_path.with_name(BUILD_RECORD)
-    record = load_build(path) if path.is_file() else None
-    return record if record and record.engine_sha256 == hashlib.sha256(engine).hexdigest() else None
+    return load_build(path) if path.is_file() else None

@@ -62,9 +62,10 @@ class _Stopwatch:
         return outputs
 
 
-def time_frames(predictor: Predictor, inputs: Sequence[Any]) -> FrameTimes:
-    """Calls `predict` on one input at a time, in turn."""
-    timed, watch = copy.copy(predictor), _Stopwatch(predictor.route.runner)
+def time_frames(predictor: Predictor, inputs: Sequence[Any], runner: Any = None) -> FrameTimes:
+    """Calls `predict` on one input at a time, in turn. `runner` takes the place of the predictor's own."""
+    watch = _Stopwatch(runner or predictor.route.runner)
+    timed = copy.copy(predictor)
     timed.route = copy.copy(predictor.route)
     timed.route.runner = watch
     source = cycle(inputs)

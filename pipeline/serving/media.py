@@ -17,9 +17,8 @@ from pipeline.core.runtime.progress import log, track
 from pipeline.core.wording import counted, printable
 from pipeline.data.images import read_image
 from pipeline.serving.drawing import drawn
-from pipeline.serving.inputs import Picture, media_at
+from pipeline.serving.inputs import Picture, media_at, recordings_at
 from pipeline.serving.predictor import Predictor
-from pipeline.serving.recordings import recordings_at
 from pipeline.serving.results import Prediction, RestoreResult, TextResult
 from pipeline.serving.save_folder import SaveFolder
 from pipeline.serving.video import Video, VideoWriter

@@ -70,10 +70,6 @@ class OpenedRelease:
         own = self._file(interface.engine.file) if interface.engine else None
         return engine_to_serve(self.folder, interface.model, own)
 
-    def is_accepted(self, interface: Interface) -> bool:
-        """Returns whether `accept` has passed an engine of the model or of the served graph here."""
-        return engine_to_serve(self.folder, interface.model, None) is not None
-
     def has_model(self, interface: Interface) -> bool:
         """Returns whether the ONNX file of the model or of the served graph is here."""
         return self._file(interface.model) is not None

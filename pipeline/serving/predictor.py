@@ -4,11 +4,10 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from pipeline.build.runners import why_cannot_execute
 from pipeline.core.errors import InputError, MachineError, PipelineError
 from pipeline.core.graph.model import TensorSpec
 from pipeline.core.options import EngineOptions
@@ -19,18 +18,16 @@ from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.data.arrays.feeds import as_input_type, check_numeric, fits, to_numpy, wrong_shape
 from pipeline.execution.dlpack import is_on_gpu
 from pipeline.execution.shapes import covers
-from pipeline.release.deployment import Interface
-from pipeline.serving.inputs import Picture, as_rgb, pictures, texts
+from pipeline.serving.inputs import Picture, as_rgb, pictures
+from pipeline.serving.modalities import modality_of
 from pipeline.serving.opening import OpenedRelease, recognized_task, stored_task
 from pipeline.serving.preparing import (
     Prepared,
     batches,
     host_pixels,
     prepared_picture,
-    prepared_text,
     restored_in_tiles,
 )
-from pipeline.serving.recordings import Recording, prepared_recording, recordings
 from pipeline.serving.results import (
     Classes,
     DetectionResult,
@@ -41,7 +38,7 @@ from pipeline.serving.results import (
     detections_of,
     result_of,
 )
-from pipeline.serving.route import Route
+from pipeline.serving.route import FoundEngine, Route
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.frames import MAX_DETECTIONS
 from pipeline.tasks.detection.layouts.rows import CandidatesHead
@@ -74,9 +71,10 @@ class Predictor:
         self._options, self._require = options, require
         self.task = stored_task(release)
         self._lock, self._is_closed = threading.Lock(), False
-        interface = self.deployment.served if served and self._prefers_served() else None
-        self.route = self._open(interface or self.deployment)
-        self._plain = None if interface else self.route
+        engine = self._first_choice(served)
+        self.route = self._open(engine)
+        self._plain = self.route if engine.interface is self.deployment else None
+        self.modality = modality_of(self.deployment, engine.interface)
         self.evidence: Evidence = "executed" if self.route.engine else "simulated"
         self.runner = self.route.label
         self._frame_shapes = _shapes_of_one_frame(self.route)
@@ -130,46 +128,35 @@ class Predictor:
         """Yields the same results one by one. Reading, the GPU and decoding overlap, on a few inputs at a time."""
         conf = self._conf if conf is None else conf
         wanted = checked_limits(self.task, self.deployment.classes, conf, iou, classes, max_det)
-        if tokenizing := self.deployment.tokenizing:
-            if isinstance(inputs, str):
-                return iter(self._results_of(self.route, [prepared_text(tokenizing, (inputs,))], wanted))
-            return self._in_batches((prepared_text(tokenizing, each) for each in texts(inputs)), wanted)
-        if audio := self.deployment.audio:
-            prepare, given = partial(prepared_recording, audio), recordings(inputs, audio.rate)
-            prepared = overlapped(prepare, given, is_urgent=lambda each: isinstance(each, Recording))
-            return self._in_batches(prepared, wanted)
         preprocessing = self.route.interface.preprocessing
-        if preprocessing is None:
-            raise InputError(
-                f"{self.release.folder} was not verified on images, so their preprocessing is unknown. "
-                "Use infer() with arrays, or run `verify` on images."
-            )
-        if isinstance(self.task, Restore) and preprocessing.resize == "native":
+        if isinstance(self.task, Restore) and preprocessing and preprocessing.resize == "native":
             return map(self._restored, pictures(inputs))
-        if isinstance(inputs, np.ndarray) and inputs.ndim != 4:
-            return iter([self._one_frame(as_rgb(inputs), wanted)])
-        return self._in_batches(self._prepared(pictures(inputs)), wanted)
+        is_single = self.modality.is_single(inputs)
+        if is_single and self._frame_shapes:
+            return iter([self._one_frame(as_rgb(cast(np.ndarray, inputs)), wanted)])
+        prepared = self.modality.prepared(self.route, inputs)
+        if is_single:
+            return iter(self._results_of(self.route, list(prepared), wanted))
+        return self._in_batches(prepared, wanted)
 
-    def _prefers_served(self) -> bool:
+    def _first_choice(self, may_use_served: bool) -> FoundEngine:
         """An accepted engine comes first, then any engine, and else the served graph before the model."""
-        served = self.deployment.served
-        if served is None:
-            return False
-        if self.release.is_accepted(self.deployment) and not self.release.is_accepted(served):
-            return False
-        if self._why_no_engine(served) is None:
-            return True
-        return self._why_no_engine(self.deployment) is not None and self.release.has_model(served)
+        plain = FoundEngine(self.release, self.deployment, self._options)
+        if not may_use_served or self.deployment.served is None:
+            return plain
+        served = FoundEngine(self.release, self.deployment.served, self._options)
+        if not served.accepted and plain.accepted:
+            return plain
+        if served.runs or (not plain.runs and self.release.has_model(served.interface)):
+            return served
+        return plain
 
-    def _why_no_engine(self, interface: Interface) -> str | None:
-        engine = self.release.engine_of(interface)
-        return why_cannot_execute(engine, self._options) if engine else "the release holds no engine"
-
-    def _open(self, interface: Interface) -> Route:
-        reason = self._why_no_engine(interface)
-        if self._require == "executed" and reason:
-            raise MachineError(f"No engine can run: {reason.rstrip('.')}. `trt-pipeline doctor` says what to install.")
-        return Route(self.release, interface, self._options, reason)
+    def _open(self, engine: FoundEngine) -> Route:
+        if self._require == "executed" and engine.obstacle:
+            raise MachineError(
+                f"No engine can run: {engine.obstacle.rstrip('.')}. `trt-pipeline doctor` says what to install."
+            )
+        return Route(engine)
 
     def _plain_route(self) -> Route:
         """Returns the model with its own inputs and outputs, which is opened when it is first needed."""
@@ -177,14 +164,12 @@ class Predictor:
             if self._is_closed:
                 raise InputError(f"The predictor of {self.release.folder} is closed. Load it again.")
             if self._plain is None:
-                self._plain = self._open(self.deployment)
+                self._plain = self._open(FoundEngine(self.release, self.deployment, self._options))
             return self._plain
 
     def _one_frame(self, image: np.ndarray, wanted: Wanted) -> Prediction:
-        """The shortest way: no thread, and at a fixed shape the image is resized straight into the runner's memory."""
+        """The shortest way: no thread, and the image is resized straight into the runner's memory."""
         route, shapes, geometries = self.route, self._frame_shapes, []
-        if not shapes:
-            return self._results_of(route, [prepared_picture(route, Picture(image))], wanted)[0]
         preprocessing = route.interface.preprocessing
         assert preprocessing is not None
 
@@ -194,16 +179,6 @@ class Predictor:
         outputs = route.run_filled(shapes, fill)
         (result,) = self._decoded(route, outputs, Batch(self._blank, (Sample("", None, geometries[0]),)), wanted)
         return result or self._from_every_anchor(prepared_picture(route, Picture(image)), wanted)
-
-    def _prepared(self, given: Iterator[Picture]) -> Iterator[Prepared]:
-        """Files are read on other threads. An array is resized at once, since its owner may use it again."""
-        prepare = partial(prepared_picture, self.route)
-        waiting = (each if each.pixels is None else prepare(each) for each in given)
-        return overlapped(
-            lambda each: prepare(each) if isinstance(each, Picture) else each,
-            waiting,
-            is_urgent=lambda each: isinstance(each, Prepared),
-        )
 
     def _in_batches(self, prepared: Iterator[Prepared], wanted: Wanted) -> Iterator[Prediction]:
         """A tensor on the GPU runs on the caller's thread, whose CUDA stream wrote it and may write it again."""

@@ -13,7 +13,6 @@ from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Arrays, Batch, Geometry, Sample
 from pipeline.data.arrays.feeds import to_numpy
 from pipeline.data.images import read_image
-from pipeline.data.text.tokenizing import Tokenizing
 from pipeline.execution.dlpack import is_on_gpu
 from pipeline.execution.shapes import covers, rows_that_fit
 from pipeline.serving.inputs import Picture, as_rgb
@@ -46,11 +45,6 @@ class Prepared(NamedTuple):
         for number, rows in enumerate(runs or ()):
             own = samples[number * len(rows) : (number + 1) * len(rows)]
             yield Batch({name: array[rows] for name, array in feed.items()}, own, padding=len(rows) - len(own))
-
-
-def prepared_text(tokenizing: Tokenizing, texts: tuple[str, ...]) -> Prepared:
-    """Tokenizes a text or a pair."""
-    return Prepared(tokenizing.feed([texts])[0], Sample("text", text=texts[0]))
 
 
 def prepared_picture(route: Route, picture: Picture) -> Prepared:

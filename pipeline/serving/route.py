@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.build.record import check_plugins
-from pipeline.build.runners import open_runner
+from pipeline.build.runners import open_runner, why_cannot_execute
 from pipeline.core.engine import Shape
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.graph.model import Model
@@ -21,29 +23,58 @@ from pipeline.execution.runner import EngineRunner
 from pipeline.execution.shapes import infer_in_parts
 from pipeline.qdq.prepare.opset import HALF_AND_FP8_OPSET
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
+from pipeline.release.acceptance import engine_to_serve
 from pipeline.release.deployment import Interface
 from pipeline.serving.opening import OpenedRelease, stored_task
 
 MOST_ROWS = 8  # images run at a time where the batch is dynamic; chosen to bound memory
 
 
-class Route:
-    """The model or the served graph, with its runner and its task. `why_simulated` is None where its engine runs."""
+@dataclass
+class FoundEngine:
+    """The engine that the model or the served graph has on this machine. Each answer reads files, so it is kept."""
 
-    def __init__(
-        self, release: OpenedRelease, interface: Interface, options: EngineOptions, why_simulated: str | None
-    ) -> None:
-        self.interface, self._folder = interface, release.folder
+    release: OpenedRelease
+    interface: Interface
+    options: EngineOptions
+
+    @cached_property
+    def accepted(self) -> Path | None:
+        """The engine that `accept` has passed here."""
+        return engine_to_serve(self.release.folder, self.interface.model, None)
+
+    @cached_property
+    def path(self) -> Path | None:
+        return self.accepted or self.release.engine_of(self.interface)
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why no engine can run, or None."""
+        if self.path is None:
+            return "the release holds no engine"
+        return why_cannot_execute(self.path, self.options)
+
+    @property
+    def runs(self) -> bool:
+        return self.obstacle is None
+
+
+class Route:
+    """The model or the served graph, with its runner and its task."""
+
+    def __init__(self, found: FoundEngine) -> None:
+        release, interface = found.release, found.interface
+        self.interface, self.folder = interface, release.folder
         self.task = stored_task(release, interface)
         self._resources = ExitStack()
         self.engine: EngineRunner | None = None
         self.runner: Any
-        if why_simulated is None and (path := release.engine_of(interface)):
-            check_plugins(path, options)
-            self.runner = self.engine = self._resources.enter_context(open_runner(path, options))
+        if found.path and found.runs:
+            check_plugins(found.path, found.options)
+            self.runner = self.engine = self._resources.enter_context(open_runner(found.path, found.options))
             self.profiles = self.engine.profiles
         else:
-            self.runner = _simulation(release, interface, str(why_simulated))
+            self.runner = _simulation(release, interface, str(found.obstacle))
             self.profiles = interface.whole_profiles()
         self.label = self.runner.label
         ranges = [bounds for profile in self.profiles for bounds in profile.values() if bounds.max]
@@ -54,12 +85,12 @@ class Route:
     def run(self, feed: Arrays) -> Arrays:
         """Runs a feed that fits a profile."""
         if self.runner is None:
-            raise InputError(f"The predictor of {self._folder} is closed. Load it again.")
+            raise InputError(f"The predictor of {self.folder} is closed. Load it again.")
         return self.runner.infer(feed)
 
     def run_in_parts(self, feed: Arrays) -> Arrays:
         """Runs a feed of any number of rows."""
-        return infer_in_parts(self.run, feed, self.profiles, self._folder) if self.profiles else self.run(feed)
+        return infer_in_parts(self.run, feed, self.profiles, self.folder) if self.profiles else self.run(feed)
 
     def run_filled(self, shapes: dict[str, Shape], fill: Callable[[Arrays], None]) -> Arrays:
         """Runs the inputs that `fill` writes: for an engine, straight into pinned memory."""

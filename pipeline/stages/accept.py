@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from pipeline.build.backend_choice import choose_backend
 from pipeline.build.runners import RUNNERS, open_runner, why_cannot_execute
@@ -24,6 +25,14 @@ from pipeline.release.deployment import Interface
 from pipeline.release.export_folder import activate_waiting
 from pipeline.serving.opening import OpenedRelease, open_release
 from pipeline.stages.accept_checks import EngineTrial
+
+
+class Tried(NamedTuple):
+    """An engine in the scratch folder, where it goes if all pass, and what it showed."""
+
+    engine: Path
+    target: Path
+    record: Acceptance
 
 
 @dataclass(frozen=True)
@@ -82,54 +91,86 @@ def accept_command(folder: Path, given_engine: Path | None, recipe: Recipe, serv
     options = _engine_options(release, recipe)
     if require == "executed" or given_engine or recipe.min_speedup:
         _require_a_runner(options, may_only_build=not (given_engine or recipe.min_speedup))
-    compute, data = recipe.view(Compute), recipe.view(DataOptions)
+    trial = EngineTrial(
+        release, release.deployment, options, recipe.view(Compute), recipe.val, recipe.view(DataOptions)
+    )
     with _scratch(release) as scratch:
         if given_engine:
-            backend = read_engine(given_engine).backend
-            interfaces = [_interface_of(given_engine, release, options)]
+            file = read_engine(given_engine)
+            backend, copy = file.backend, scratch / given_engine.name
+            copy.write_bytes(file.engine)  # what is checked is what is placed
+            tried = [_try_given(trial, copy)]
         else:
             backend = _builder(release, replace(recipe.view(BackendOptions), require=require))
-            interfaces = [each for each in (release.deployment, served and release.deployment.served) if each]
-            interfaces = [each for each in interfaces if release.has_model(each)] or interfaces[:1]
-        tried: list[tuple[Path, Path, Acceptance]] = []
-        for interface in interfaces:
-            trial = EngineTrial(release, interface, options, compute)
-            engine = scratch / f"{len(tried)}.engine"
-            if given_engine:
-                engine.write_bytes(read_engine(given_engine).engine)  # what is checked is what is placed
-                record = trial.inspect(engine)
-            else:
-                record = trial.build(backend, engine)
-            reason = why_cannot_execute(engine, options)
-            if reason and (require == "executed" or given_engine):
-                raise MachineError(f"The engine cannot run here: {reason.rstrip('.')}.")
-            if reason is None and not record.failures:
-                trial.execute(engine, record, recipe.val, data, timed=interface is interfaces[-1])
-            if require == "executed" and record.evidence != "executed" and not record.failures:
+            interfaces, tried = _interfaces(release, served), []
+            for number, interface in enumerate(interfaces):
+                engine, is_last = scratch / f"{number}.engine", interface is interfaces[-1]
+                tried.append(_try_own(replace(trial, interface=interface), backend, engine, require, timed=is_last))
+        for each in tried:
+            if require == "executed" and each.record.evidence != "executed" and not each.record.failures:
                 raise InputError(
-                    f"The engine's outputs cannot be compared. {' '.join(record.notes)} Give --require built."
+                    f"The engine's outputs cannot be compared. {' '.join(each.record.notes)} Give --require built."
                 )
-            target = _target(release, interface, backend, record)
-            incumbent = target if release.deployment.engine_target else release.engine_of(interface)
-            if record.wrong_engines and not given_engine and incumbent and incumbent.is_file():
-                _try_incumbent(trial, incumbent, record, recipe.val, data)
-            tried.append((engine, target, record))
         outcome = AcceptOutcome(_place(folder, tried, given_engine))
     if outcome.passed and release.deployment.engine_target and backend == "tensorrt":
         activate_waiting(folder)
     return outcome
 
 
-def _try_incumbent(trial: EngineTrial, engine: Path, failed: Acceptance, val: Path | None, data: DataOptions) -> None:
+def _interfaces(release: OpenedRelease, served: bool) -> list[Interface]:
+    """Returns the graphs to build: those whose files are here, or else the model, whose absence is then reported."""
+    wanted: list[Interface] = [release.deployment]
+    if served and release.deployment.served:
+        wanted.append(release.deployment.served)
+    return [each for each in wanted if release.has_model(each)] or wanted[:1]
+
+
+def _try_given(trial: EngineTrial, engine: Path) -> Tried:
+    """Checks another tool's engine against the graph whose inputs and outputs it has, or else against the model."""
+    if reason := why_cannot_execute(engine, trial.options):
+        raise _cannot_run(reason)
+    served = trial.release.deployment.served
+    with open_runner(engine, trial.options) as runner:
+        if served and {*runner.input_names, *runner.output_names} == served.tensor_names:
+            trial = replace(trial, interface=served)
+        record = trial.inspect(runner)
+        if not record.failures:
+            trial.execute(runner, record, timed=True)
+    return Tried(engine, _target(trial.release, trial.interface, runner.backend, record), record)
+
+
+def _try_own(trial: EngineTrial, backend: Backend, engine: Path, require: str, timed: bool) -> Tried:
+    """Builds an engine, and executes it where this machine can."""
+    release, record = trial.release, trial.build(backend, engine)
+    reason = why_cannot_execute(engine, trial.options)
+    if reason and require == "executed":
+        raise _cannot_run(reason)
+    if reason is None and not record.failures:
+        with open_runner(engine, trial.options) as runner:
+            trial.execute(runner, record, timed)
+    target = _target(release, trial.interface, backend, record)
+    if record.wrong_engines:
+        in_service = target if release.deployment.engine_target else release.engine_of(trial.interface)
+        if in_service and in_service.is_file():
+            _try_engine_in_service(trial, in_service, record)
+    return Tried(engine, target, record)
+
+
+def _try_engine_in_service(trial: EngineTrial, engine: Path, failed: Acceptance) -> None:
     """Checks the engine that would go on serving. Two builds differ in their bytes, but may share a fault."""
     if why_cannot_execute(engine, trial.options):
         return
     record = trial.record_of(engine)
-    with suppress(MachineError):  # one that cannot be loaded here serves nothing
-        trial.execute(engine, record, val, data, timed=False)
+    # One that cannot be loaded here serves nothing.
+    with suppress(MachineError), open_runner(engine, trial.options) as runner:
+        trial.execute(runner, record, timed=False)
         failed.wrong_engines += record.wrong_engines
         fate = "is wrong too, and is no longer served" if record.wrong_engines else "passes, and is still served"
         failed.notes.append(f"The earlier {engine.name} {fate}.")
+
+
+def _cannot_run(reason: str) -> MachineError:
+    return MachineError(f"The engine cannot run here: {reason.rstrip('.')}.")
 
 
 def _open(folder: Path, recipe: Recipe) -> OpenedRelease:
@@ -169,16 +210,6 @@ def _builder(release: OpenedRelease, choice: BackendOptions) -> Backend:
     return backend
 
 
-def _interface_of(engine: Path, release: OpenedRelease, options: EngineOptions) -> Interface:
-    """Returns the graph whose inputs and outputs another tool's engine has, or else the model."""
-    served = release.deployment.served
-    if served:
-        with open_runner(engine, options) as runner:
-            if {*runner.input_names, *runner.output_names} == served.tensor_names:
-                return served
-    return release.deployment
-
-
 @contextmanager
 def _scratch(release: OpenedRelease) -> Iterator[Path]:
     """Yields a hidden folder on the release's file system, from which a rename puts an engine in place."""
@@ -203,9 +234,9 @@ def _target(release: OpenedRelease, interface: Interface, backend: Backend, reco
     return folder / ACCEPTED / (ENGINE_NAMES if interface is release.deployment else SERVED_ENGINES)[backend]
 
 
-def _place(folder: Path, tried: list[tuple[Path, Path, Acceptance]], given: Path | None) -> dict[Path, Acceptance]:
+def _place(folder: Path, tried: list[Tried], given: Path | None) -> dict[Path, Acceptance]:
     """Moves the engines to their targets if all passed. An earlier engine that passed stays otherwise."""
-    has_failed = any(record.failures for _, _, record in tried)
+    has_failed = any(each.record.failures for each in tried)
     earlier, placed = wrong_engines(folder), {}
     for engine, target, record in tried:
         if has_failed:

@@ -9,7 +9,6 @@ from pathlib import Path
 from pipeline.build import layer_list
 from pipeline.build.inspector import engine_information
 from pipeline.build.job import BuildJob
-from pipeline.build.runners import open_runner
 from pipeline.core.engine import BACKEND_TITLES, Backend
 from pipeline.core.errors import InputError
 from pipeline.core.files import hash_file
@@ -31,8 +30,8 @@ from pipeline.qdq.write.render import as_computed
 from pipeline.release.acceptance import Acceptance
 from pipeline.release.deployment import Interface
 from pipeline.served.graph import served_plan
+from pipeline.serving.modalities import modality_of
 from pipeline.serving.opening import OpenedRelease, stored_task
-from pipeline.serving.trial_data import generated_data, given_data
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.outputs.selections import find_selections
 from pipeline.tasks.task import Task
@@ -51,6 +50,8 @@ class EngineTrial:
     interface: Interface
     options: EngineOptions
     compute: Compute
+    val: Path | None
+    data: DataOptions
 
     def build(self, backend: Backend, engine: Path) -> Acceptance:
         """Builds with the release's own profiles, and audits the layers."""
@@ -63,16 +64,15 @@ class EngineTrial:
             record.failures.append(f"The audit says {record.audit.summary()}.")
         return record
 
-    def inspect(self, engine: Path) -> Acceptance:
+    def inspect(self, runner: EngineRunner) -> Acceptance:
         """Audits another tool's engine, as far as it lists its layers."""
-        record = self.record_of(engine)
-        with open_runner(engine, self.options) as runner:
-            names = {*runner.input_names, *runner.output_names}
-            if names != self.interface.tensor_names:
-                wanted = sorted(self.interface.tensor_names)
-                record.failures.append(f"It is another model's engine: it has {sorted(names)}, not {wanted}.")
-                return record
-            layers = layer_list.from_inspector(engine_information(runner.runtime, runner.engine))
+        record = self.record_of(runner.path)
+        names = {*runner.input_names, *runner.output_names}
+        if names != self.interface.tensor_names:
+            wanted = sorted(self.interface.tensor_names)
+            record.failures.append(f"It is another model's engine: it has {sorted(names)}, not {wanted}.")
+            return record
+        layers = layer_list.from_inspector(engine_information(runner.runtime, runner.engine))
         audited = audit(self._plan, self._model, layers)
         if audited.status == "unknown":
             record.notes.append("Its layers were not audited. Build it with --profilingVerbosity=detailed for that.")
@@ -83,26 +83,27 @@ class EngineTrial:
             record.wrong_engines.append(record.engine_sha256)
         return record
 
-    def execute(self, engine: Path, record: Acceptance, val: Path | None, data: DataOptions, timed: bool) -> None:
+    def execute(self, runner: EngineRunner, record: Acceptance, timed: bool) -> None:
         """Compares the engine with its simulation, and adds the result to its record."""
         reference, simulated = unquantized(self._model), as_computed(self._model, self._plan)
         task = stored_task(self.release, self.interface) or Task()
         task = at_any_score(replace(task, selections=find_selections(self._model)))
-        tokenizing = self.release.deployment.tokenizing
-        if val:
-            source = given_data(val, self._model, self.interface, tokenizing, data)
+        modality = modality_of(self.release.deployment, self.interface)
+        if self.val:
+            source = modality.given_data(self.val, self._model, self.data)
             record.data = f"{counted(len(source), 'sample')} of --val"
         else:
-            source = generated_data(self.interface, tokenizing)
+            source = modality.generated_data()
             record.data = "generated inputs"
         comparison = comparison_for(reference, simulated, task, self.options, self.compute)
-        with open_runner(engine, self.options) as runner:
-            checks = check_engine(runner, reference, comparison, source, self.options)
-            drift = _check_each_sample(checks, runner, comparison, source, is_generated=val is None)
-            if timed and not checks.engine_faults and not drift:
-                time_against_fp16(checks, runner, reference, source, self.options)
+        checks = check_engine(runner, reference, comparison, source, self.options)
+        drift = _check_each_sample(checks, runner, comparison, source, is_generated=self.val is None)
+        if timed and not checks.engine_faults and not drift:
+            time_against_fp16(checks, runner, reference, source, self.options)
         record.evidence, record.engine_checks = "executed", checks
-        record.failures += [*checks.engine_faults, *filter(None, [drift])]
+        record.failures += checks.engine_faults
+        if drift:
+            record.failures.append(drift)
         if record.failures:
             record.wrong_engines.append(record.engine_sha256)
         record.failures += self._uncovered(runner)

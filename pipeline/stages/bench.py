@@ -1,10 +1,8 @@
 """`bench`: a frame's time by stage, and throughput by batch, beside an FP16 engine."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +15,6 @@ from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Arrays
 from pipeline.core.speed_records import Latency
-from pipeline.core.wording import counted
-from pipeline.data.generated import generated_line, generated_picture, generated_sound, generated_text
 from pipeline.execution.runner import EngineRunner
 from pipeline.execution.shapes import covers
 from pipeline.execution.timing import measure_latency
@@ -26,17 +22,11 @@ from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.write.to_fp16 import all_fp16
 from pipeline.served.graph import served_graph
 from pipeline.serving.frame_times import FrameTimes, time_frames
-from pipeline.serving.inputs import pictures, texts
+from pipeline.serving.modalities import modality_of
 from pipeline.serving.predictor import Predictor
-from pipeline.serving.preparing import host_pixels
-from pipeline.serving.recordings import Recording, decoded, recordings
-from pipeline.serving.trial_data import generated_feed
 from pipeline.stages.serve import load_command
-from pipeline.tasks.images import sides_of
 from pipeline.verify.engine.without_float_model import unquantized
 
-GENERATED_SIZE = (1920, 1080)
-MOST_INPUTS = 32  # chosen: they are all held in memory, so that reading is no part of a frame's time
 STAGES = {"prepare": "Prepare", "runtime": "Engine and copies", "decode": "Decode", "frame": "Frame"}
 HOST_STAGES = {"prepare": "Prepare", "decode": "Decode", "host": "Both"}
 
@@ -100,13 +90,13 @@ def bench_command(folder: Path, given: Any, recipe: Recipe, check: bool, served:
     with ExitStack() as stack:
         predictor = stack.enter_context(load_command(folder, recipe, check, served))
         route = predictor.route
-        inputs, described = _inputs(predictor, given)
+        inputs, described = predictor.modality.inputs_to_time(given)
         outcome = BenchOutcome(predictor.runner, predictor.evidence, described)
         if not inputs and not route.engine:
             raise InputError(f"{folder} takes arrays, so without a GPU there is no stage to time. Run it on a GPU.")
         if inputs and given is None:
             outcome.notes.append("Decoding takes longer where there is more to find. Give your own INPUT to see that.")
-        feed = generated_feed(route.interface, predictor.deployment.tokenizing, 0)
+        feed = predictor.modality.generated_feed(0)
         outcome.bytes_in = sum(array.nbytes for array in feed.values())
         outcome.bytes_out = sum(array.nbytes for array in route.run_in_parts(feed).values())
         fp16 = None
@@ -119,39 +109,8 @@ def bench_command(folder: Path, given: Any, recipe: Recipe, check: bool, served:
         if inputs:
             outcome.times = time_frames(predictor, inputs)
         if inputs and fp16:
-            in_fp16 = copy.copy(predictor)
-            in_fp16.route = copy.copy(route)
-            in_fp16.route.runner = in_fp16.route.engine = fp16
-            outcome.fp16_times = time_frames(in_fp16, inputs)
+            outcome.fp16_times = time_frames(predictor, inputs, fp16)
     return outcome
-
-
-def _inputs(predictor: Predictor, given: Any) -> tuple[Sequence[Any], str]:
-    deployment = predictor.deployment
-    if deployment.tokenizing and given is None:
-        return [generated_text(seed) for seed in range(MOST_INPUTS)], "generated sentences"
-    if deployment.tokenizing:
-        return [each[0] if len(each) == 1 else [each] for each in islice(texts(given), MOST_INPUTS)], "the texts"
-    if (audio := deployment.audio) and given is None:
-        length = deployment.whole_profiles()[0][audio.input_name].opt[-1]
-        sounds = [Recording(generated_sound(seed, length), audio.rate) for seed in range(2)]
-        return sounds, f"generated recordings of {length / audio.rate:.1f} s"
-    if audio:
-        sounds = [decoded(each) for each in islice(recordings(given, audio.rate), MOST_INPUTS)]
-        return sounds, counted(len(sounds), "decoded recording")
-    if deployment.preprocessing is None and given is None:
-        return [], "generated arrays"
-    if given is None and deployment.preprocessing and deployment.preprocessing.resize == "line":
-        width, height = sides_of(deployment.whole_profiles()[0][deployment.preprocessing.input_name].opt)
-        return [generated_line(seed, width, height) for seed in range(2)], f"generated {width}x{height} lines"
-    if given is None:
-        return [generated_picture(seed, *GENERATED_SIZE) for seed in range(2)], "generated 1920x1080 frames"
-    frames = [host_pixels(picture) for picture in islice(pictures(given), MOST_INPUTS)]
-    if not frames:
-        raise InputError("INPUT holds no images or videos. Check the path.")
-    sizes = {frame.shape[1::-1] for frame in frames}
-    size = "{}x{}".format(*sizes.pop()) if len(sizes) == 1 else "several sizes"
-    return frames, f"{len(frames)} decoded image{'s' * (len(frames) > 1)} of {size}"
 
 
 @contextmanager
@@ -169,7 +128,7 @@ def _fp16_engine(
         raise InputError(f"{release.folder} holds no ONNX model. Copy {FLOAT_MODEL} there.")
     model = all_fp16(source)
     if interface is not deployment and predictor.task:
-        feed = generated_feed(deployment, deployment.tokenizing, 0)
+        feed = modality_of(deployment, deployment).generated_feed(0)
         shapes = {name: bounds.min for name, bounds in deployment.whole_profiles()[0].items()}
         feed = {name: array.repeat(shapes[name][0], axis=0) for name, array in feed.items()}
         served = served_graph(model, deployment.preprocessing, predictor.task, feed)

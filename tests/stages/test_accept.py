@@ -14,8 +14,8 @@ import trt_pipeline
 from pipeline import InputError, MachineError, accept, build_engine, check, load, run, verify_model
 from pipeline.cli import execute
 from pipeline.release.acceptance import load_acceptance
-from pipeline.serving import trial_data
-from pipeline.serving.trial_data import GENERATED_SAMPLES
+from pipeline.serving import modalities
+from pipeline.serving.modalities import GENERATED_SAMPLES
 from tests.graphs import Net, small_cnn
 from tests.releases import passed_release
 from tests.served.test_release import squares_release
@@ -33,7 +33,7 @@ def released(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def few_inputs(monkeypatch):
-    monkeypatch.setattr(trial_data, "GENERATED_SAMPLES", 6)
+    monkeypatch.setattr(modalities, "GENERATED_SAMPLES", 6)
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_the_accepted_engine_has_the_releases_settings_and_is_what_load_runs(ver
 @pytest.mark.parametrize("with_data", [False, True])
 def test_a_wrong_engine_is_rejected(fault, only, with_data, moved, images, classic, capsys, monkeypatch):
     if fault is lowered_scores:
-        monkeypatch.setattr(trial_data, "GENERATED_SAMPLES", GENERATED_SAMPLES)
+        monkeypatch.setattr(modalities, "GENERATED_SAMPLES", GENERATED_SAMPLES)
     classic().corrupt = lambda outputs: only in outputs and fault(outputs)
     assert execute(["accept", str(moved), *(["--val", str(images)] * with_data)]) == 1
     assert "diverges from its simulation" in capsys.readouterr().out
