@@ -77,7 +77,7 @@ def _build(runtime: Runtime, request: Request, folder: Path, reply: Reply) -> No
         errors = [_parser_failure(parser.get_error(index), model) for index in range(parser.num_errors)]
         reply.failures = errors or [Failure(message=runtime.take_errors())]
         return
-    config = _configure(runtime, request, builder, network, weak)
+    config = _configure(runtime, request, builder, network, weak, folder)
     _load_timing_cache(config, folder / TIMING_FILE)
     engine = builder.build_serialized_network(network, config)
     if engine is None:
@@ -100,11 +100,11 @@ def _parser_failure(error: Any, model: Path) -> Failure:
     return Failure(message=message, node=nodes[index].name if 0 <= index < len(nodes) else "")
 
 
-def _configure(runtime: Runtime, request: Request, builder: Any, network: Any, weak: bool) -> Any:
+def _configure(runtime: Runtime, request: Request, builder: Any, network: Any, weak: bool, folder: Path) -> Any:
     from polygraphy.backend.trt import CreateConfig
 
     trt, workspace = runtime.trt, request.workspace_bytes
-    calibrator = _dla_calibrator(runtime, builder, request.dla) if request.dla else None
+    calibrator = _dla_calibrator(runtime, builder, request.dla, folder) if request.dla else None
     # The DLA has no FP32, so without the FP16 flag whatever is not INT8 would fall back to the GPU.
     fp16 = weak and (request.fp16 or request.dla is not None)
     # With neither flag a weakly typed network computes in FP32 unless Q/DQ says otherwise, and needs no constraint.
@@ -195,8 +195,8 @@ def _known_capabilities(trt: Any) -> dict[str, Any]:
     return known
 
 
-def _dla_calibrator(runtime: Runtime, builder: Any, dla: Dla) -> Any:
-    calibrator = cache_calibrator(runtime, dla.calibration_cache)
+def _dla_calibrator(runtime: Runtime, builder: Any, dla: Dla, folder: Path) -> Any:
+    calibrator = cache_calibrator(runtime, dla.calibration_cache, folder / "calibration.cache")
     if dla.core >= builder.num_DLA_cores:
         raise MachineError(
             f"TensorRT {runtime.version} finds {builder.num_DLA_cores} DLA cores here, so there is no core {dla.core}. "

@@ -173,6 +173,15 @@ def test_the_entropy_calibrator_raises_what_tensorrt_would_swallow(classic, tmp_
     assert not cache.exists()
 
 
+def test_the_entropy_calibrator_keeps_no_scales_where_the_gpu_is_full(classic, tmp_path):
+    classic(V10).gpu.largest_allocation = 100
+    net, cache = small_cnn(), tmp_path / "calibration.cache"
+    source = open_source(net.save_feeds(tmp_path / "calib", 3), net.model(), Recipe(), "calib")
+    with pytest.raises(MachineError, match="stopped before the end"):
+        calibrate_implicitly(net.save(tmp_path / "model.onnx"), entropy_calibrator(source, cache))
+    assert not cache.exists()
+
+
 def test_tensorrt_11_has_no_entropy_calibrator(classic):
     classic(V11)
     with pytest.raises(MachineError, match=r"11\.4.* has no calibrator.*Q/DQ"):

@@ -23,7 +23,7 @@ CLASSES = (
     *("Builder", "EngineInspector", "IBuilderConfig", "ICudaEngine", "IExecutionContext", "IHostMemory", "ILayer"),
     *("IInt8EntropyCalibrator2", "ILogger", "INetworkDefinition", "IOptimizationProfile", "IOutputAllocator"),
     *("IDebugListener", "ITensor", "ITimingCache", "OnnxParser", "ParserError", "Runtime"),
-    *("IRuntimeCache", "IRuntimeConfig"),
+    *("IRuntimeCache", "IRuntimeConfig", "IInt8Calibrator", "IInt8LegacyCalibrator"),
 )
 FUNCTIONS = ("init_libnvinfer_plugins", "nptype")
 ENUMS = (

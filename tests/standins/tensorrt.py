@@ -96,7 +96,8 @@ def make_tensorrt(version, gpu, controls, rtx_names=None):
         setattr(trt, cls.__name__, cls)
         return cls
 
-    for name in {"ILogger", "IOutputAllocator", "IDebugListener", "IInt8EntropyCalibrator2"} & names.keys():
+    calibrators = {"IInt8EntropyCalibrator2", "IInt8Calibrator", "IInt8LegacyCalibrator"}
+    for name in {"ILogger", "IOutputAllocator", "IDebugListener", *calibrators} & names.keys():
         setattr(trt, name, type(name, (), {}))
     severity = enum.IntEnum("Severity", names["ILogger"].replace("Severity", "").replace("log", ""))
 
