@@ -39,6 +39,7 @@ from pipeline.execution import machine
 from pipeline.execution.engine_file import why_invalid
 from pipeline.execution.shapes import describe
 from pipeline.qdq.lint.rules import lint
+from pipeline.qdq.prepare.opset import LAST_OF_TENSORRT_8
 from pipeline.qdq.read.as_plan import plan_beside, read_plan
 from pipeline.release.cache import duplicate
 from pipeline.release.workspace import Workspace
@@ -109,6 +110,15 @@ def check_machine(recipe: Recipe) -> None:
         raise MachineError(f"--require executed cannot be met: {lacking}.")
     if backend == "tensorrt-rtx" and (recipe.require == "executed" or recipe.tune):
         check_rtx_executes(recipe.view(BuilderOptions))
+
+
+def check_opset(model: Model, recipe: Recipe) -> None:
+    """Raises InputError if --trt-version names a TensorRT that cannot read this finished model."""
+    if recipe.trt_version == "8.6" and model.opset > LAST_OF_TENSORRT_8:
+        raise InputError(
+            f"{model.label} has opset {model.opset}, and TensorRT 8.6 reads up to {LAST_OF_TENSORRT_8}. "
+            "Quantize the float model with --trt-version 8.6, or drop that option."
+        )
 
 
 def build_command(model_path: Path, out: Path, recipe: Recipe) -> BuildOutcome:

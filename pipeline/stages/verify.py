@@ -46,7 +46,7 @@ from pipeline.release.deployment import BuiltEngine, Deployment, describe_interf
 from pipeline.release.manifest import write_manifest
 from pipeline.release.privacy import public_report
 from pipeline.release.workspace import Workspace
-from pipeline.stages.build import withhold_engine
+from pipeline.stages.build import check_opset, withhold_engine
 from pipeline.stages.goals import goal_to_estimate
 from pipeline.stages.pairing import check_folder, check_reference
 from pipeline.stages.served import stage_served
@@ -148,6 +148,9 @@ def _invocation(recipe: Recipe, out: Path, float_path: Path, candidate_path: Pat
 def _verify(
     ws: Workspace, job: Verification, recipe: Recipe, call: Invocation, held_back: bool, withheld: str | None = None
 ) -> Report:
+    goal_to_estimate(recipe, job.candidate.plan)  # it refuses an impossible goal before the long work
+    if job.candidate.model:
+        check_opset(job.candidate.model, recipe)
     if recipe.classes and not job.val.labelled:  # labels bring a check of their own
         _check_class_count(recipe.classes, job)
     with ws.times.of("verify"):

@@ -264,6 +264,7 @@ def test_no_input_overflows_a_conv_with_one_weight_scale(tmp_path, no_gpu):
     [
         ({"precision": "fp8"}, {"gpu": "t4"}, "no FP8 on Tesla T4"),
         ({"precision": "fp8"}, {"trt_version": "8.6"}, "no FP8 on .* with TensorRT 8.6"),
+        ({}, {"trt_version": "8.6"}, "opset 19, and TensorRT 8.6 reads up to 17"),
         ({}, {"gpu": "h100", "trt_version": "rtx"}, "does not run on H100"),
         ({}, {"gpu": "t4", "trt_version": "rtx"}, "no Conv in INT8"),
     ],
