@@ -84,9 +84,16 @@ def build(request: Request, model: Model, engine: Path, timing_cache: Path | Non
         if timing_cache:
             write_atomic(timing_cache, (folder / TIMING_FILE).read_bytes())
         (folder / ENGINE_FILE).replace(engine)
-    shown = (f"{severity}: {text}\n" for severity, text in messages if severity != "VERBOSE" or text[:7] == "Layers:")
-    log = "".join(shown) + (reply.inspector_json or "")
-    return Built(_result(request, reply, messages, engine), log)
+    return Built(_result(request, reply, messages, engine), _log_text(reply, messages))
+
+
+def _log_text(reply: Reply, messages: list[Message]) -> str:
+    """Of the verbose messages, only the layer list is kept."""
+    lines = []
+    for severity, text in messages:
+        if severity != "VERBOSE" or text.startswith("Layers:"):
+            lines.append(f"{severity}: {text}\n")
+    return "".join(lines) + (reply.inspector_json or "")
 
 
 def _with_independent_axes(request: Request, model: Model, folder: Path) -> Request:
@@ -114,9 +121,10 @@ def run_worker(folder: Path) -> str | None:
     )
     if done.returncode == 0 and (folder / REPLY_FILE).exists():
         return None
-    names = {-member.value: member.name for member in signal.Signals}
+    signals = {-member.value: member.name for member in signal.Signals}
+    how = signals.get(done.returncode, f"exit status {done.returncode}")
     last_line = one_line(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
-    return names.get(done.returncode, f"exit status {done.returncode}") + (f", {last_line}" if last_line else "")
+    return f"{how}, {last_line}" if last_line else how
 
 
 def _read_timing_cache(path: Path) -> bytes:
@@ -132,12 +140,15 @@ def _read_messages(path: Path) -> list[Message]:
 
 
 def _crashed(how: str, messages: list[Message]) -> Reply:
-    errors = [text for severity, text in messages if severity in ERROR_SEVERITIES]
-    last = (errors or [text for _, text in messages])[-1:]
-    detail = f"; its last message was: {readable(last[0])}" if last else ""
-    matches = (CURRENT_NODE.search(text) for _, text in messages[-3:])
-    nodes = [found[1] for found in matches if found]
-    return Reply(failures=[Failure(message=f"the builder crashed ({how}){detail}", node="".join(nodes[-1:]))])
+    failure = Failure(message=f"the builder crashed ({how})")
+    errors = [message for message in messages if message[0] in ERROR_SEVERITIES]
+    if messages:
+        _, last = (errors or messages)[-1]
+        failure.message += f"; its last message was: {readable(last)}"
+    for _, text in messages[-3:]:
+        if found := CURRENT_NODE.search(text):
+            failure.node = found[1]
+    return Reply(failures=[failure])
 
 
 def _raise_failure(request: Request, model: Model, reply: Reply, messages: list[Message]) -> None:
@@ -163,11 +174,9 @@ def _only_rtx_lacks(request: Request, failure: Failure) -> bool:
 def _explain(request: Request, model: Model, reply: Reply, failure: Failure) -> str:
     if request.backend == "tensorrt-rtx":
         failure = failure.model_copy(update={"message": NO_DRIVER_SUFFIX.sub("", failure.message)})
-    mentioned = (
-        name for name in model.node if re.search(rf"(?<![^\s(\[]){re.escape(name)}(?:_\d+)?(?![\w/])", failure.message)
-    )
-    node = failure.node or max(mentioned, key=len, default="")
-    operator = failure.operator or (model.node[node].op_type if node in model.node else "")
+    node, operator = failure.node or _node_named_in(failure.message, model), failure.operator
+    if not operator and node in model.node:
+        operator = model.node[node].op_type
     where = f" at node {node!r}" if node else ""
     if node and operator:
         where += f" ({operator})"
@@ -178,9 +187,25 @@ def _explain(request: Request, model: Model, reply: Reply, failure: Failure) -> 
     return f"{builder} cannot build {model.label}{where}: {failure.message.rstrip('.')}. {remedy}."
 
 
+def _node_named_in(message: str, model: Model) -> str:
+    """Returns the longest node name that stands as a word in the message, perhaps with a number, or ""."""
+    for name in sorted(model.node, key=len, reverse=True):
+        if re.search(rf"(?<![^\s(\[]){re.escape(name)}(?:_\d+)?(?![\w/])", message):
+            return name
+    return ""
+
+
 def _result(request: Request, reply: Reply, messages: list[Message], engine: Path) -> BuildResult:
-    texts = [text for _, text in messages]
-    sizes = [int(found[1]) for text in texts if (found := WEIGHTS_MEMORY.match(text))]
+    weights_bytes, warnings = None, []
+    for severity, text in messages:
+        if found := WEIGHTS_MEMORY.match(text):
+            weights_bytes = int(found[1])
+        if severity == "WARNING" and readable(text) not in warnings:
+            warnings.append(readable(text))
+    if reply.inspector_json:
+        layers = layer_list.from_inspector(reply.inspector_json)
+    else:
+        layers = layer_list.from_log(text for _, text in messages)
     return BuildResult(
         backend=request.backend,
         version=reply.version,
@@ -188,7 +213,7 @@ def _result(request: Request, reply: Reply, messages: list[Message], engine: Pat
         profiles=request.profiles,
         compute_capabilities=request.compute_capabilities,
         dla=request.dla is not None,
-        layers=layer_list.from_inspector(reply.inspector_json) if reply.inspector_json else layer_list.from_log(texts),
-        weights_bytes=sizes[-1] if sizes else None,
-        warnings=list(dict.fromkeys(readable(text) for severity, text in messages if severity == "WARNING")),
+        layers=layers,
+        weights_bytes=weights_bytes,
+        warnings=warnings,
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import write_atomic
-from pipeline.execution import cudart
+from pipeline.execution import driver
 from pipeline.execution.runtime import Runtime, load_runtime
 
 Feed = dict[str, Any]  # named arrays; NumPy is not imported here, to keep the builder's process quick to start
@@ -21,8 +21,8 @@ def entropy_calibrator(batches: Iterable[Any], cache: Path | None = None) -> Any
     runtime = load_runtime("tensorrt")
     failures: list[Exception] = []
     base: Any = type(_calibrator(runtime, _feeds(runtime, batches, failures), cache))
-    if not (cache and cache.is_file()) and not cudart.load_cudart():
-        raise MachineError(f"Cannot send calibration data to the GPU: {cudart.MISSING}.")
+    if not (cache and cache.is_file()) and not driver.load_cudart():
+        raise MachineError(f"Cannot send calibration data to the GPU: {driver.CUDART_MISSING}.")
 
     class Calibrator(base):
         """Polygraphy's takes any failure for the end of the data, and would keep scales from a part of it."""

@@ -4,9 +4,8 @@ import ctypes
 
 import numpy as np
 
-from pipeline.execution import cudart
+from pipeline.execution import driver
 from pipeline.execution.buffers import CudaLibrary
-from pipeline.execution.driver import load_driver
 from pipeline.execution.runner import EngineRunner
 
 
@@ -17,7 +16,7 @@ class PolygraphyRunner(EngineRunner):
 
     @staticmethod
     def lacking() -> str | None:
-        return None if cudart.load_cudart() else cudart.MISSING
+        return None if driver.load_cudart() else driver.CUDART_MISSING
 
     def _connect(self) -> CudaLibrary:
         return _Polygraphy()
@@ -29,7 +28,7 @@ class _Polygraphy:
 
         self._cudart = wrapper()
         # The CUDA runtime works in the context that is current. This one is TensorRT's, and is never released.
-        self._driver = load_driver()
+        self._driver = driver.load_driver()
         device, self._context = ctypes.c_int(), ctypes.c_void_p()
         self._driver.cuDeviceGet(ctypes.byref(device), 0)
         self._driver.cuDevicePrimaryCtxRetain(ctypes.byref(self._context), device)

@@ -1,6 +1,7 @@
 """Optimization profiles: the shapes that a dynamic input may take."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -39,18 +40,28 @@ def profiles_for(model: Model, options: ProfileOptions, seen: SeenShapes) -> lis
         raise InputError(f"There are {counts}. Give each of them once for every profile, or not at all.")
     profiles = []
     for index in range(max(count, 1)):
-        points = {point: _parse(model, point, texts[index]) for point, texts in given.items() if texts}
-        profile = {}
-        for spec in model.inputs:
-            if shapes := {point: named[spec.name] for point, named in points.items() if spec.name in named}:
-                if shapes.keys() == {"max"}:
-                    shapes = {**_defaults_below_max(model, spec, seen, shapes["max"], options.batch), **shapes}
-                profile[spec.name] = _given_range(spec, shapes)
-            elif spec.static_shape is None:
-                profile[spec.name] = _default_range(model, spec, seen, options.max_batch, options.batch)
-        _propagate_symbols(model, profile, {name for named in points.values() for name in named})
-        profiles.append(profile)
+        by_input: dict[str, dict[str, Shape]] = defaultdict(dict)
+        for point in POINTS:
+            if given[point]:
+                for name, shape in _parse(model, point, given[point][index]).items():
+                    by_input[name][point] = shape
+        profiles.append(_profile(model, options, seen, by_input))
     return profiles if any(profiles) else []
+
+
+def _profile(model: Model, options: ProfileOptions, seen: SeenShapes, given: dict[str, dict[str, Shape]]) -> Profile:
+    """Returns one profile. `given` has the user's shapes, by input and then by point."""
+    profile = {}
+    for spec in model.inputs:
+        if spec.name in given:
+            shapes = given[spec.name]
+            if shapes.keys() == {"max"}:
+                shapes = _defaults_below_max(model, spec, seen, shapes["max"], options.batch) | shapes
+            profile[spec.name] = _given_range(spec, shapes)
+        elif spec.static_shape is None:
+            profile[spec.name] = _default_range(model, spec, seen, options.max_batch, options.batch)
+    _propagate_symbols(model, profile, set(given))
+    return profile
 
 
 def unbounded_inputs(model: Model, seen: SeenShapes) -> list[TensorSpec]:
@@ -68,13 +79,15 @@ def _parse(model: Model, point: str, text: str) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {}
     position, names = 0, [spec.name for spec in model.inputs]
     while position < len(text) or not shapes:
-        if (found := NAMED_SHAPE.match(text, position)) is None:
+        found = NAMED_SHAPE.match(text, position)
+        if found is None:
             raise InputError(
                 f"--{point}-shapes is {text!r}. Write it as {names[0]}:1x3x640x640, with commas between inputs."
             )
         if found["name"] not in names:
             raise InputError(f"--{point}-shapes names {found['name']!r}, but the inputs are {names}. Use one of those.")
-        shapes[found["name"]], position = tuple(map(int, re.findall(r"\d+", found["dims"]))), found.end()
+        shapes[found["name"]] = tuple(map(int, re.findall(r"\d+", found["dims"])))
+        position = found.end()
     return shapes
 
 
@@ -87,9 +100,7 @@ def _given_range(spec: TensorSpec, shapes: dict[str, Shape]) -> ShapeRange:
     bounds = ShapeRange(min=shapes.get("min", opt), opt=opt, max=shapes.get("max", opt))
     declared = (None,) * len(opt) if spec.shape is None or _may_be_shape_tensor(spec) else spec.shape
     for point, shape in reversed(shapes.items()):
-        if len(shape) != len(declared) or any(
-            isinstance(want, int) and want != got for want, got in zip(declared, shape, strict=True)
-        ):
+        if not _has_declared_sizes(shape, declared):
             raise InputError(
                 f"--{point}-shapes gives {spec.name!r} the shape {shape}, but the model has {spec.shape}. "
                 "Change only its dynamic axes, or export the model with more of them."
@@ -97,6 +108,12 @@ def _given_range(spec: TensorSpec, shapes: dict[str, Shape]) -> ShapeRange:
     if not in_range(bounds.min, bounds.opt, bounds.max):
         raise InputError(f"The shapes of {spec.name!r} are {bounds}. Give min <= opt <= max on every axis.")
     return bounds
+
+
+def _has_declared_sizes(shape: Shape, declared: Sequence[int | str | None]) -> bool:
+    if len(shape) != len(declared):
+        return False
+    return all(size == dim for size, dim in zip(shape, declared, strict=True) if isinstance(dim, int))
 
 
 def _defaults_below_max(
@@ -140,10 +157,11 @@ def _default_range(
 
 def _is_batch(model: Model, spec: TensorSpec, axis: int) -> bool:
     """Returns whether an axis is a dynamic first axis, or shares its symbol with one, as a recurrent state's does."""
-    if spec.shape is None or isinstance(dim := spec.shape[axis], int):
+    if spec.shape is None or isinstance(spec.shape[axis], int):
         return False
     if axis == 0:
         return True
+    dim = spec.shape[axis]
     is_symbol = dim is not None and dim not in meaningless_names(model)
     return is_symbol and any(other.shape and other.shape[0] == dim for other in model.inputs)
 

@@ -21,7 +21,7 @@ from pipeline.core.graph.model_file import from_proto
 from pipeline.core.options import BuilderOptions, ProfileOptions
 from pipeline.core.recipe import Evidence, Recipe
 from pipeline.core.runtime.runner import OnnxRunner
-from pipeline.execution import cudart, machine
+from pipeline.execution import driver, machine
 from pipeline.execution.binding import PLAIN_RUNS_BEFORE_CAPTURE
 from pipeline.execution.engine_file import why_invalid
 from pipeline.qdq.read.as_plan import read_plan
@@ -153,8 +153,8 @@ def _advice(evidence: Evidence, has_gpu: bool) -> list[str]:
     advice = []
     if evidence == "simulated":
         advice.append(f"For `built`: {machine.install_advice('rtx')}. It needs no GPU.")
-    if evidence == "built" and has_gpu and not cudart.load_cudart():
-        advice.append(f"For `executed`: {cudart.MISSING}.")
+    if evidence == "built" and has_gpu and not driver.load_cudart():
+        advice.append(f"For `executed`: {driver.CUDART_MISSING}.")
     elif evidence != "executed":
         where = "" if has_gpu else "Use a machine with an NVIDIA GPU and its driver. "
         advice.append(f"For `executed`: {where}{machine.install_advice('tensorrt')}; on a Jetson, use JetPack's own.")

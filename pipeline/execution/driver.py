@@ -1,13 +1,17 @@
-"""A CUDA stream with its copies, graphs and events, from the driver's library.
+"""CUDA's two libraries: a stream with its copies, graphs and events from the driver's, and the runtime for Polygraphy.
 
-Neither pycuda nor Polygraphy binds CUDA graphs. cuda-bindings does, but each of its releases serves one major version
-of CUDA, whereas these functions are the same in every driver since 11.4. Each call releases the GIL.
+Neither pycuda nor Polygraphy binds CUDA graphs. cuda-bindings does, but its release 13 needs driver 580, which JetPack
+6 lacks, and torch pins its own. These functions are the same in every driver since 11.4. Each call releases the GIL.
 """
 
+import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from pipeline.execution import machine
@@ -34,6 +38,10 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuEventElapsedTime": (POINTER(c_float), c_void_p, c_void_p),
     "cuEventDestroy_v2": (c_void_p,),
 }
+WINDOWS = sys.platform == "win32"
+SEARCH_VARIABLE = "PATH" if WINDOWS else "LD_LIBRARY_PATH"  # Polygraphy reads it as it searches
+CUDART_FILES = "cudart64_*.dll" if WINDOWS else "libcudart.so*"
+CUDART_MISSING = "the CUDA runtime library is missing (`pip install nvidia-cuda-runtime`, or install the CUDA toolkit)"
 
 
 def load_driver() -> Any:
@@ -124,3 +132,43 @@ class Stream:
         handle = c_void_p()
         function(byref(handle), *arguments)
         return handle.value or 0
+
+
+def load_cudart() -> bool:
+    """Makes Polygraphy load libcudart, and returns whether it could.
+
+    Of the wheels, Polygraphy searches at most CUDA 12's nvidia/cuda_runtime. CUDA 13's install into nvidia/cu13.
+    """
+    if _polygraphy_loads_cudart():
+        return True
+    before = os.environ.get(SEARCH_VARIABLE)
+    try:
+        for folder in _wheel_folders():
+            os.environ[SEARCH_VARIABLE] = str(folder)
+            if _polygraphy_loads_cudart():
+                return True
+        return False
+    finally:
+        if before is None:
+            os.environ.pop(SEARCH_VARIABLE, None)
+        else:
+            os.environ[SEARCH_VARIABLE] = before
+
+
+def _polygraphy_loads_cudart() -> bool:
+    from polygraphy.cuda import wrapper
+    from polygraphy.exception import PolygraphyException
+    from polygraphy.logger import G_LOGGER
+
+    with suppress(OSError, PolygraphyException), G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
+        wrapper()
+        return True
+    return False
+
+
+def _wheel_folders() -> list[Path]:
+    """Returns the folders in which NVIDIA's wheels have put the library."""
+    folders = []
+    for entry in filter(None, sys.path):
+        folders += [library.parent for library in sorted(Path(entry, "nvidia").rglob(CUDART_FILES))]
+    return folders

@@ -21,7 +21,7 @@ from pipeline.execution.contexts import Contexts, cache_name
 from pipeline.execution.dlpack import DeviceTensor, borrow, is_on_gpu
 from pipeline.execution.engine_file import EngineFile, read_engine
 from pipeline.execution.runtime import load_runtime
-from pipeline.execution.shapes import covers, infer_in_parts
+from pipeline.execution.shapes import covers, infer_in_parts, shapes_at
 
 Self = TypeVar("Self", bound="EngineRunner")
 REMEMBERED_SHAPES = 1024  # a chosen bound on the shapes whose profile is not looked up again
@@ -43,7 +43,8 @@ class EngineRunner(ABC):
     ) -> None:
         self._lock = threading.Lock()
         file = read_engine(Path(path))
-        if isinstance(gpu := machine.find_gpu(), str):
+        gpu = machine.find_gpu()
+        if isinstance(gpu, str):
             raise MachineError(f"Cannot run {path}: {gpu}. Run it on a machine with an NVIDIA GPU.")
         if missing := self.lacking():
             raise MachineError(f"Cannot run {path}: {missing}.")
@@ -151,13 +152,18 @@ class EngineRunner(ABC):
                 f"{self.runtime.take_errors()}. An engine runs only on the TensorRT version and the kind of GPU "
                 "that it was built for: build it again here. Check the driver and --plugin too."
             )
-        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        self.dtypes = {name: np.dtype(trt.nptype(engine.get_tensor_dtype(name))) for name in names}
-        self.input_names = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
-        self.output_names = [name for name in names if name not in self.input_names]
-        self._host_inputs = [
-            name for name in self.input_names if engine.get_tensor_location(name) == trt.TensorLocation.HOST
-        ]
+        self.dtypes = {}
+        self.input_names: list[str] = []
+        self.output_names: list[str] = []
+        self._host_inputs: list[str] = []
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            self.dtypes[name] = np.dtype(trt.nptype(engine.get_tensor_dtype(name)))
+            if engine.get_tensor_mode(name) != trt.TensorIOMode.INPUT:
+                self.output_names.append(name)
+                continue
+            self.input_names.append(name)
+            if engine.get_tensor_location(name) == trt.TensorLocation.HOST:
+                self._host_inputs.append(name)
         count = engine.num_optimization_profiles
         self.profiles = [_read_profile(engine, self.input_names, index) for index in range(count)]
         self._profile_for = lru_cache(REMEMBERED_SHAPES)(partial(_best_profile, self.profiles, self.input_names))
@@ -258,6 +264,6 @@ def _best_profile(profiles: list[Profile], input_names: list[str], shapes: Shape
     named = dict(zip(input_names, shapes, strict=True))
     covering = [index for index, profile in enumerate(profiles) if covers(profile, named)]
     for index in covering:
-        if all(bounds.opt == named[name] for name, bounds in profiles[index].items()):
+        if shapes_at(profiles[index], "opt") == named:
             return index
     return covering[0] if covering else None

@@ -1,49 +1,74 @@
 """Fitting feeds to an engine's profiles: splitting or padding a batch, and samples at the min, opt and max shapes."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.core.engine import Profile, Shape, ShapeRange
+from pipeline.core.engine import Profile, Shape
 from pipeline.core.errors import InputError
 from pipeline.core.samples import Arrays, Source
 
 
 def describe(profile: Profile) -> str:
     """Returns a profile as text, such as `images 1..8x3x640x640`."""
-
-    def dims(shapes: ShapeRange) -> str:
-        return "x".join(
-            f"{low}..{high}" if low < high else str(low) for low, high in zip(shapes.min, shapes.max, strict=True)
-        )
-
-    return ", ".join(f"{name} {dims(shapes)}" for name, shapes in profile.items())
+    inputs = []
+    for name, bounds in profile.items():
+        dims = [f"{low}..{high}" if low < high else str(low) for low, high in zip(bounds.min, bounds.max, strict=True)]
+        inputs.append(f"{name} {'x'.join(dims)}")
+    return ", ".join(inputs)
 
 
 def covers(profile: Profile, shapes: Mapping[str, Shape]) -> bool:
     """Returns whether every input's shape is within the profile's range."""
-    return all(
-        len(shapes[name]) == len(bounds.min) and in_range(bounds.min, shapes[name], bounds.max)
-        for name, bounds in profile.items()
-    )
+    for name, bounds in profile.items():
+        if len(shapes[name]) != len(bounds.min) or not in_range(bounds.min, shapes[name], bounds.max):
+            return False
+    return True
+
+
+def any_covers(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> bool:
+    """Returns whether one of the profiles takes these shapes."""
+    return any(covers(profile, shapes) for profile in profiles)
+
+
+def shapes_of(feed: Mapping[str, Any]) -> dict[str, Shape]:
+    """Returns the shape of each array or tensor."""
+    return {name: tuple(array.shape) for name, array in feed.items()}
+
+
+def shapes_at(profile: Profile, point: str) -> dict[str, Shape]:
+    """Returns each input's "min", "opt" or "max" shape."""
+    return {name: getattr(bounds, point) for name, bounds in profile.items()}
+
+
+def batch_limits(profiles: Sequence[Profile]) -> set[int]:
+    """Returns the least and the largest size of every input's first axis."""
+    limits: set[int] = set()
+    for profile in profiles:
+        for bounds in profile.values():
+            limits.update(bounds.min[:1], bounds.max[:1])
+    return limits
 
 
 def in_range(least: Shape, middle: Shape, largest: Shape) -> bool:
+    """Returns whether least <= middle <= largest on every axis."""
     return all(low <= dim <= high for low, dim, high in zip(least, middle, largest, strict=True))
 
 
 def rows_that_fit(profiles: Sequence[Profile], shapes: Mapping[str, Shape], subject: object) -> list[np.ndarray] | None:
     """Returns the row indices of each run, or None if the feed fits as it is. A short last run repeats earlier rows."""
-    if any(covers(profile, dict(shapes)) for profile in profiles):
+    if any_covers(profiles, shapes):
         return None
-    leading = {shape[:1] for shape in shapes.values()}
-    count = sum(leading.pop()) if len(leading) == 1 else 0
-    ranges = [bounds for profile in profiles for bounds in profile.values()]
-    ends = {end for bounds in ranges for end in (*bounds.min[:1], *bounds.max[:1])}
-    for size in sorted(ends if count else (), key=lambda size: abs(size - count)):
-        if any(covers(profile, {name: (size, *shape[1:]) for name, shape in shapes.items()}) for profile in profiles):
+    first_axes = {shape[:1] for shape in shapes.values()}
+    if len(first_axes) != 1 or first_axes & {(), (0,)}:  # there is no batch to split
+        raise does_not_fit(profiles, shapes, subject)
+    (count,) = first_axes.pop()
+    for size in sorted(batch_limits(profiles), key=lambda size: abs(size - count)):
+        resized = {name: (size, *shape[1:]) for name, shape in shapes.items()}
+        if any_covers(profiles, resized):
             return [np.arange(start, start + size) % count for start in range(0, count, size)]
     raise does_not_fit(profiles, shapes, subject)
 
@@ -52,13 +77,16 @@ def infer_in_parts(
     infer: Callable[[Arrays], Arrays], feed: Arrays, profiles: Sequence[Profile], subject: object
 ) -> Arrays:
     """Runs a feed in as many runs as the profiles demand, and joins the outputs."""
-    shapes = {name: array.shape for name, array in feed.items()}
+    shapes = shapes_of(feed)
     runs = rows_that_fit(profiles, shapes, subject)
     if runs is None:
         return infer(feed)
-    parts = [infer({name: array[rows] for name, array in feed.items()}) for rows in runs]
-    if any(array.shape[:1] != runs[0].shape for part in parts for array in part.values()):
-        raise does_not_fit(profiles, shapes, subject)
+    parts = []
+    for rows in runs:
+        outputs = infer({name: array[rows] for name, array in feed.items()})
+        if any(array.shape[:1] != rows.shape for array in outputs.values()):  # they could not be joined
+            raise does_not_fit(profiles, shapes, subject)
+        parts.append(outputs)
     count = len(next(iter(feed.values())))
     return {name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]}
 
@@ -82,11 +110,12 @@ class Point(NamedTuple):
 def profile_points(profiles: Sequence[Profile]) -> Iterator[Point]:
     """Yields the min, opt and max shapes of each profile, with equal ones merged."""
     for index, profile in enumerate(profiles):
-        names: dict[tuple[Shape, ...], list[str]] = {}
-        for name in ("min", "opt", "max"):
-            names.setdefault(tuple(getattr(bounds, name) for bounds in profile.values()), []).append(name)
-        for shapes, same in names.items():
-            yield Point(index, "fixed" if len(names) == 1 else "=".join(same), dict(zip(profile, shapes, strict=True)))
+        alike: dict[tuple[Shape, ...], list[str]] = {}
+        for point in ("min", "opt", "max"):
+            alike.setdefault(tuple(shapes_at(profile, point).values()), []).append(point)
+        for points in alike.values():
+            name = "fixed" if len(points) == 3 else "=".join(points)
+            yield Point(index, name, shapes_at(profile, points[0]))
 
 
 def feeds_at(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Arrays]:
@@ -105,17 +134,23 @@ def feeds_at(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Arrays]:
 
 
 def _short_axis(have: Shape, want: Shape) -> int | None:
-    return next((axis for axis, (size, wanted) in enumerate(zip(have, want, strict=True)) if size < wanted), None)
+    for axis, (size, wanted) in enumerate(zip(have, want, strict=True)):
+        if size < wanted:
+            return axis
+    return None
 
 
 def _pieces(have: Shape, want: Shape) -> int:
     """Returns how many arrays of shape `have` fill the first axis that is shorter than in `want`."""
     axis = _short_axis(have, want)
-    return 1 if axis is None else -(-want[axis] // max(have[axis], 1))
+    if axis is None:
+        return 1
+    return math.ceil(want[axis] / max(have[axis], 1))
 
 
 def _joined(arrays: list[np.ndarray], shape: Shape) -> np.ndarray:
-    if (axis := _short_axis(arrays[0].shape, shape)) is None:
+    axis = _short_axis(arrays[0].shape, shape)
+    if axis is None:
         return _fitted(arrays[0], shape)
     pieces = [_fitted(array, (*shape[:axis], array.shape[axis], *shape[axis + 1 :])) for array in arrays]
     return _fitted(np.concatenate(pieces, axis), shape)

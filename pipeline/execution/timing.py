@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.core.samples import Source
 from pipeline.core.speed_records import Latency
 from pipeline.execution.runner import EngineRunner
-from pipeline.execution.shapes import feeds_at
+from pipeline.execution.shapes import feeds_at, shapes_at
 
 WARM_UP_MS = 200  # trtexec's default, in which the GPU's clocks rise
 MIN_RUNS = 10  # trtexec's default
@@ -52,6 +52,6 @@ def _summary(milliseconds: list[float], rows: int) -> Latency:
 
 def load_opt_feed(engine: EngineRunner, source: Source) -> int:
     """Runs one feed of the first profile's opt shapes, for `measure_latency` to time. Returns its rows."""
-    feed = next(feeds_at(source, {name: bounds.opt for name, bounds in engine.profiles[0].items()}))
+    feed = next(feeds_at(source, shapes_at(engine.profiles[0], "opt")))
     engine.infer(feed, 0)
     return next((len(array) for array in feed.values() if array.ndim), 1)

@@ -17,7 +17,7 @@ from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.data.arrays.feeds import as_input_type, check_numeric, fits, to_numpy, wrong_shape
 from pipeline.execution.dlpack import is_on_gpu
-from pipeline.execution.shapes import covers
+from pipeline.execution.shapes import any_covers
 from pipeline.serving.inputs import Picture, as_rgb, pictures
 from pipeline.serving.modalities import modality_of
 from pipeline.serving.opening import OpenedRelease, recognized_task, stored_task
@@ -264,7 +264,7 @@ def _shapes_of_one_frame(route: Route) -> dict[str, tuple[int, ...]]:
     if preprocessing is None or preprocessing.side_inputs or route.task is None or isinstance(route.task, Restore):
         return {}
     shapes = {preprocessing.input_name: preprocessing.shape}
-    is_taken = 0 not in preprocessing.shape and any(covers(profile, shapes) for profile in route.profiles)
+    is_taken = 0 not in preprocessing.shape and any_covers(route.profiles, shapes)
     return shapes if is_taken else {}
 
 

@@ -14,7 +14,7 @@ from pipeline.core.samples import Arrays, Batch, Geometry, Sample
 from pipeline.data.arrays.feeds import to_numpy
 from pipeline.data.images import read_image
 from pipeline.execution.dlpack import is_on_gpu
-from pipeline.execution.shapes import covers, rows_that_fit
+from pipeline.execution.shapes import any_covers, rows_that_fit, shapes_of
 from pipeline.serving.inputs import Picture, as_rgb
 from pipeline.serving.route import Route
 
@@ -38,7 +38,7 @@ class Prepared(NamedTuple):
         if len(group) > 1:
             feed = {name: np.concatenate([each.feed[name] for each in group]) for name in feed}
         samples = tuple(each.sample for each in group)
-        shapes = {name: tuple(array.shape) for name, array in feed.items()}
+        shapes = shapes_of(feed)
         runs = rows_that_fit(profiles, shapes, subject) if profiles else None
         if runs is None:
             yield Batch(feed, samples)
@@ -99,7 +99,7 @@ def _takes_as_it_is(route: Route, shape: tuple[int, ...]) -> bool:
     if not route.engine or not preprocessing.takes_rgb_bytes or preprocessing.side_inputs:
         return False
     is_cropped = preprocessing.resize == "crop" and preprocessing.crop_fraction != 1
-    is_covered = any(covers(profile, {preprocessing.input_name: shape}) for profile in route.profiles)
+    is_covered = any_covers(route.profiles, {preprocessing.input_name: shape})
     return shape == preprocessing.shape and is_covered and not is_cropped
 
 

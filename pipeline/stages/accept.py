@@ -65,13 +65,13 @@ class AcceptOutcome:
 
 
 def _details(record: Acceptance) -> Iterator[tuple[str, str]]:
-    yield from (("failed", text) for text in record.failures)
+    for text in record.failures:
+        yield "failed", text
     if record.audit:
         yield "audit", f"{record.builder or 'another tool'}: {record.audit.summary()}"
     checks = record.engine_checks
-    splits = [split for shape in checks.shapes for split in shape.splits] if checks else []
-    if compared := [split for split in splits if split.simulation_to_engine is not None]:
-        worst = min(compared, key=lambda split: split.simulation_to_engine or 0)
+    if checks and checks.compared:
+        worst = min(checks.compared, key=lambda split: split.simulation_to_engine or 0)
         apart = (
             f"{worst.simulation_to_engine:.1f} dB, where quantization alone gives {worst.float_to_simulation:.1f} dB"
         )
@@ -79,7 +79,8 @@ def _details(record: Acceptance) -> Iterator[tuple[str, str]]:
     if checks and checks.latency:
         speedup = f", {checks.speedup:.2f} times FP16's speed" if checks.speedup else ""
         yield "latency", f"median {checks.latency.median_ms:.3g} ms, p99 {checks.latency.p99_ms:.3g} ms{speedup}"
-    yield from (("note", text) for text in record.notes)
+    for text in record.notes:
+        yield "note", text
 
 
 def accept_command(folder: Path, given_engine: Path | None, recipe: Recipe, served: bool = True) -> AcceptOutcome:
@@ -197,7 +198,8 @@ def _engine_options(release: OpenedRelease, recipe: Recipe) -> EngineOptions:
 
 def _require_a_runner(options: EngineOptions, may_only_build: bool) -> None:
     gpu = machine.find_gpu()
-    if reason := gpu if isinstance(gpu, str) else RUNNERS[options.runner].lacking():
+    reason = gpu if isinstance(gpu, str) else RUNNERS[options.runner].lacking()
+    if reason:
         otherwise = ", or give --require built to build and audit only" if may_only_build else ""
         raise MachineError(f"No engine can run: {reason}. Run `accept` on the machine that will serve it{otherwise}.")
 

@@ -24,7 +24,7 @@ from pipeline.core.runtime.progress import log, track
 from pipeline.core.samples import Arrays, Source
 from pipeline.core.wording import counted
 from pipeline.execution.runner import EngineRunner
-from pipeline.execution.shapes import Point, covers, feeds_at
+from pipeline.execution.shapes import Point, any_covers, feeds_at, shapes_at, shapes_of
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.write.render import as_computed
 from pipeline.release.acceptance import Acceptance
@@ -123,8 +123,8 @@ class EngineTrial:
         found = []
         for profile in self.interface.whole_profiles():
             for point in ("min", "max"):
-                shapes = {name: getattr(bounds, point) for name, bounds in profile.items()}
-                if not any(covers(own, shapes) for own in runner.profiles):
+                shapes = shapes_at(profile, point)
+                if not any_covers(runner.profiles, shapes):
                     found.append(f"It does not take {shapes}, which deploy.json's profiles include.")
         return found
 
@@ -164,13 +164,13 @@ def _check_each_sample(
 ) -> str | None:
     """Runs all the data, since the profiles' shapes show only its first samples. Returns any drift of scores."""
     feeds: Iterable[Arrays] = (batch.feed for batch in track(source, "Comparing", source.batch_count))
-    shapes = {name: array.shape for name, array in source.batch(0).feed.items()}
+    shapes = shapes_of(source.batch(0).feed)
     task, simulation = comparison.task, comparison.simulation
     has_scores = isinstance(task, Detect) and set(task.decoded) <= set(engine.output_names)
     if is_generated and not has_scores:
         return None
     if is_generated:  # they are single rows, which a fixed batch does not take
-        shapes = {name: bounds.opt for name, bounds in engine.profiles[0].items()}
+        shapes = shapes_at(engine.profiles[0], "opt")
         rows = next(iter(shapes.values()))[0]
         feeds = islice(feeds_at(source, shapes), max(len(source) // rows, 1))
     point = Point(0, "data's", shapes)
@@ -184,8 +184,7 @@ def _check_each_sample(
 
 def _refuse_blind_comparison(checks: EngineChecks, record: Acceptance) -> None:
     """Raises InputError where no engine could have failed: nothing was compared, or rounding alone drowns it."""
-    splits = [split for shape in checks.shapes for split in shape.splits if split.simulation_to_engine is not None]
-    if all(split.blame == "quantization" for split in splits):
+    if all(split.blame == "quantization" for split in checks.compared):
         raise InputError(
             f"On {record.data}, a wrong engine could not be told from a right one. "
             f"Give data like that of production as --val. {' '.join(checks.notes[:1])}".rstrip()

@@ -16,7 +16,7 @@ from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Arrays
 from pipeline.core.speed_records import Latency
 from pipeline.execution.runner import EngineRunner
-from pipeline.execution.shapes import covers
+from pipeline.execution.shapes import any_covers, batch_limits, shapes_at, shapes_of
 from pipeline.execution.timing import measure_latency
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.qdq.write.to_fp16 import all_fp16
@@ -57,18 +57,11 @@ class BenchOutcome:
 
     def summary(self) -> str:
         """Returns the tables that the command prints."""
-        has_engine = self.evidence == "executed"
-        lines = [self.runner if has_engine else "No engine can run here, so only the host's stages are timed."]
+        lines = [self.runner]
+        if self.evidence != "executed":
+            lines = ["No engine can run here, so only the host's stages are timed."]
         if self.times:
-            lines += ["", f"{self.times.frames} calls of predict on {self.inputs}, in ms:"]
-            lines.append(
-                f"{'':<18}{'median':>9}{'p99':>9}" + (f"{'FP16 median':>14}{'p99':>9}" * bool(self.fp16_times))
-            )
-            for stage, title in (STAGES if has_engine else HOST_STAGES).items():
-                row = "{:<18}{:>9.3f}{:>9.3f}".format(title, *getattr(self.times, stage))
-                if self.fp16_times:
-                    row += "{:>14.3f}{:>9.3f}".format(*getattr(self.fp16_times, stage))
-                lines.append(row)
+            lines += ["", f"{self.times.frames} calls of predict on {self.inputs}, in ms:", *self._stage_rows()]
         if self.batches:
             lines += ["", "The engine alone, by CUDA events:"]
             lines.append(
@@ -77,6 +70,20 @@ class BenchOutcome:
             lines += map(_batch_row, self.batches)
         lines += ["", f"One input copies {self.bytes_in / 1e6:.3g} MB in and {self.bytes_out / 1e6:.3g} MB out."]
         return "\n".join([*lines, *self.notes])
+
+    def _stage_rows(self) -> list[str]:
+        stages = STAGES if self.evidence == "executed" else HOST_STAGES
+        rows = [f"{'':<18}{'median':>9}{'p99':>9}"]
+        if self.fp16_times:
+            rows[0] += f"{'FP16 median':>14}{'p99':>9}"
+        for stage, title in stages.items():
+            own = getattr(self.times, stage)
+            row = f"{title:<18}{own.median:>9.3f}{own.p99:>9.3f}"
+            if self.fp16_times:
+                fp16 = getattr(self.fp16_times, stage)
+                row += f"{fp16.median:>14.3f}{fp16.p99:>9.3f}"
+            rows.append(row)
+        return rows
 
 
 def _batch_row(timed: BatchTime) -> str:
@@ -129,7 +136,7 @@ def _fp16_engine(
     model = all_fp16(source)
     if interface is not deployment and predictor.task:
         feed = modality_of(deployment, deployment).generated_feed(0)
-        shapes = {name: bounds.min for name, bounds in deployment.whole_profiles()[0].items()}
+        shapes = shapes_at(deployment.whole_profiles()[0], "min")
         feed = {name: array.repeat(shapes[name][0], axis=0) for name, array in feed.items()}
         served = served_graph(model, deployment.preprocessing, predictor.task, feed)
         model = served.model if served else model
@@ -143,10 +150,10 @@ def _fp16_engine(
 def _by_batch(engines: list[EngineRunner], feed: Arrays) -> Iterator[BatchTime]:
     """Times the powers of two that the profiles take, and their ends."""
     profiles = engines[0].profiles
-    ends = {end[0] for profile in profiles for bounds in profile.values() for end in (bounds.min, bounds.max) if end}
+    ends = batch_limits(profiles)
     for rows in sorted(ends | {1 << power for power in range(max(ends, default=1).bit_length())}):
         batch = {name: array[:1].repeat(rows, axis=0) if array.ndim else array for name, array in feed.items()}
-        if not any(covers(profile, {name: array.shape for name, array in batch.items()}) for profile in profiles):
+        if not any_covers(profiles, shapes_of(batch)):
             continue
         for engine in engines:
             engine.infer(batch)

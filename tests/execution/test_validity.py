@@ -46,7 +46,7 @@ def test_rtx_is_asked_about_an_engine_without_a_build_record(classic, tmp_path, 
 
 def test_a_run_that_needs_execution_stops_early_if_the_real_rtx_refuses(rtx, monkeypatch):
     monkeypatch.setattr(machine, "find_gpu", lambda: machine.Gpu("Imagined GPU", (1, 0)))
-    monkeypatch.setattr("pipeline.execution.cudart.load_cudart", lambda: True)
+    monkeypatch.setattr("pipeline.execution.driver.load_cudart", lambda: True)
     check_machine(Recipe(backend="tensorrt-rtx"))
     with pytest.raises(MachineError, match=r"In a trial, TensorRT-RTX .* cannot run the engine on Imagined GPU"):
         check_machine(Recipe(backend="tensorrt-rtx", require="executed", compute_capability=("7.5",)))

@@ -18,7 +18,8 @@ from pipeline.tasks.stored_task import task_as_json, task_from_json
 from tests.graphs import Net
 from tests.releases import passed_release
 from tests.squares import EXPORTS, export, write_scenes
-from tests.tasks import test_maps, test_oriented
+from tests.tasks import test_maps
+from tests.tasks.detection import test_oriented
 
 pytest_plugins = ["tests.standins.machine"]
 pytestmark = pytest.mark.usefixtures("few_resamples")

@@ -66,16 +66,19 @@ class Audit(Record):
         """Returns one line: the kernel counts, or the first nodes at fault."""
         if self.kernels is None:
             return "unknown: the builder's layer list could not be read"
-        if self.passed:
-            moved = f", {self.activation_bytes / 1e6:.4g} MB of activations moved" if self.activation_bytes else ""
-            counts = f"{self.kernels} kernels, {self.quantized_kernels} of them quantized Conv or GEMM{moved}"
-            fallen = [name for name, node in self.nodes.items() if node.note == ON_GPU]
-            fallback = f"; {len(fallen)} fell back from the DLA to the GPU, first {fallen[0]}" if fallen else ""
-            return f"no mismatch; {counts}{fallback}"
-        faults = self.mismatches or self.unknown
-        named = "; ".join(f"{name} {node.note}" for name, node in list(faults.items())[:NAMED_IN_SUMMARY])
-        more = f"; and {len(faults) - NAMED_IN_SUMMARY} more" if len(faults) > NAMED_IN_SUMMARY else ""
-        return f"{'mismatch' if self.mismatches else 'unknown'}: {named}{more}"
+        if not self.passed:
+            faults = list((self.mismatches or self.unknown).items())
+            parts = [f"{name} {node.note}" for name, node in faults[:NAMED_IN_SUMMARY]]
+            if len(faults) > NAMED_IN_SUMMARY:
+                parts.append(f"and {len(faults) - NAMED_IN_SUMMARY} more")
+            return f"{'mismatch' if self.mismatches else 'unknown'}: {'; '.join(parts)}"
+        text = f"no mismatch; {self.kernels} kernels, {self.quantized_kernels} of them quantized Conv or GEMM"
+        if self.activation_bytes:
+            text += f", {self.activation_bytes / 1e6:.4g} MB of activations moved"
+        on_gpu = [name for name, node in self.nodes.items() if node.note == ON_GPU]
+        if on_gpu:
+            text += f"; {len(on_gpu)} fell back from the DLA to the GPU, first {on_gpu[0]}"
+        return text
 
 
 def audit(plan: Plan, model: Model, layers: list[EngineLayer] | None) -> Audit:
@@ -86,7 +89,8 @@ def audit(plan: Plan, model: Model, layers: list[EngineLayer] | None) -> Audit:
     if not layers:
         return Audit(status="unknown")
     total = plan.macs
-    if quantized_bodies := {key: body for key, body in plan.bodies.items() if body.int8_share}:
+    quantized_bodies = {key: body for key, body in plan.bodies.items() if body.int8_share}
+    if quantized_bodies:
         plan, model = plan.model_copy(update={"bodies": quantized_bodies}).flattened(), hoisted(model)
     if dla.is_for_dla(plan):
         plan = dla.as_built_on_dla(plan, model)
@@ -104,16 +108,24 @@ def audit(plan: Plan, model: Model, layers: list[EngineLayer] | None) -> Audit:
             nodes[name] = _audit_weighted(node, _compute_layers(name, named), regions)
     if dla.is_for_dla(plan):
         _audit_gpu_fallback(plan, nodes, layers, layers_of)
-    found = {node.status for node in nodes.values()}
     quantized = sum(plan.nodes[name].macs for name, node in nodes.items() if node.built in QUANTIZED)
     return Audit(
-        status="fail" if "mismatch" in found else "unknown" if "unknown" in found else "pass",
+        status=_status(nodes),
         nodes=nodes,
         kernels=len(kernels(layers)),
         quantized_kernels=sum(layer.role == "product" and layer.precision in QUANTIZED for layer in kernels(layers)),
         activation_bytes=activation_bytes(layers),
         quantized_share=quantized / total if total else 0.0,
     )
+
+
+def _status(nodes: dict[str, NodeAudit]) -> Literal["pass", "fail", "unknown"]:
+    found = {node.status for node in nodes.values()}
+    if "mismatch" in found:
+        return "fail"
+    if "unknown" in found:
+        return "unknown"
+    return "pass"
 
 
 def _region_precisions(
@@ -247,9 +259,8 @@ def _match_unnamed_kernels(
     if not unnamed:
         return
     unmatched = [name for name in weighted if not any(layer.role == "product" for layer in layers_of[name])]
-    for name in sorted(
-        unmatched, key=lambda name: weighted[name].precision == "fp16"
-    ):  # FP16 last: any float kernel suits it
+    unmatched.sort(key=lambda name: weighted[name].precision == "fp16")  # FP16 last: any float kernel suits it
+    for name in unmatched:
         size = math.prod(model.specs[model.node[name].input[1]].static_shape or (-1,))
         for profile in {layer.profile for layer in unnamed}:
             fitting = [layer for layer in unnamed if (layer.profile, layer.weights) == (profile, size)]
@@ -279,11 +290,12 @@ def _sanitized(name: str) -> str:
 
 def _duplicate_layers(name: str, model: Model, layers_of: dict[str, list[EngineLayer]]) -> list[EngineLayer]:
     """Returns the layers of an identical node: of two nodes that compute the same, the builder keeps one."""
-    node = model.node.get(name)
-    duplicates = [
-        other for other in model.nodes if node and other is not node and _same_computation(model, node, other)
-    ]
-    return next((layers_of[duplicate.name] for duplicate in duplicates if layers_of[duplicate.name]), [])
+    if name not in model.node:
+        return []
+    for other in model.nodes:
+        if other.name != name and layers_of[other.name] and _same_computation(model, model.node[name], other):
+            return layers_of[other.name]
+    return []
 
 
 def _unrolled(name: str, model: Model, layers: list[EngineLayer]) -> list[EngineLayer]:

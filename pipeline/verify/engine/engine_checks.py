@@ -52,15 +52,27 @@ class EngineChecks(Record):
         return self.min_speedup is None or (self.speedup or 0) >= self.min_speedup
 
     @property
+    def splits(self) -> list[ErrorSplit]:
+        """The error of every part at every shape."""
+        return [split for check in self.shapes for split in check.splits]
+
+    @property
+    def compared(self) -> list[ErrorSplit]:
+        """Those for which there was a simulation to hold the engine against."""
+        return [split for split in self.splits if split.simulation_to_engine is not None]
+
+    @property
     def engine_faults(self) -> list[str]:
         """A sentence for each part and shape at which the engine diverges from its simulation."""
-        return [split.note for check in self.shapes for split in check.splits if split.blame == "engine"]
+        return [split.note for split in self.splits if split.blame == "engine"]
 
     @property
     def blame(self) -> Literal["engine", "quantization"] | None:
         """The source of excessive error, if any. The engine comes first where both are at fault."""
-        found = {split.blame for check in self.shapes for split in check.splits}
-        return "engine" if "engine" in found else "quantization" if "quantization" in found else None
+        found = {split.blame for split in self.splits}
+        if "engine" in found:
+            return "engine"
+        return "quantization" if "quantization" in found else None
 
     @property
     def passed(self) -> bool:

@@ -23,9 +23,8 @@ from pipeline.verify.measure.screening import screen, screen_reference
 from pipeline.verify.measure.tally import Reading, read_batch, reading_errors
 
 NOISE_RATIO = 4.0  # twice the ratio of noise powers that independent rounding gives, as a chosen margin
-SPARSE_NOISE_MARGIN = (
-    4.0  # widens that ratio up to fivefold where a few values carry the noise and it varies more; by judgement
-)
+# Chosen: it widens that ratio up to fivefold where a few values carry the noise, which then varies more.
+SPARSE_NOISE_MARGIN = 4.0
 NOISE_FLOOR = 10 ** (-46 / 10)  # 0.5% of the signal's amplitude: a chosen allowance for FP16 and TF32 kernels
 
 
@@ -93,23 +92,25 @@ class Comparison:
         faults.update((name, fault) for name, fault in screened.faults.items() if name not in simulation_faults)
         trials = []
         for row, (float_row, simulated_row, engine_row) in enumerate(zip(floats, simulations, engines, strict=True)):
-            sums = [
-                reading_errors(task, *pair)
-                for pair in ((float_row, simulated_row), (simulated_row, engine_row), (float_row, engine_row))
-            ]
-            for key in sums[2]:
-                errors = [each.get(key, ErrorSums()) for each in sums]
-                trials.append((key, RowError(row, *errors)))
+            quantization = reading_errors(task, float_row, simulated_row)
+            added = reading_errors(task, simulated_row, engine_row)
+            for key, overall in reading_errors(task, float_row, engine_row).items():
+                errors = RowError(row, quantization.get(key, ErrorSums()), added.get(key, ErrorSums()), overall)
+                trials.append((key, errors))
         return trials
 
     def _split(self, key: PartKey, trials: list[RowError], where: str) -> ErrorSplit:
         """Sums one part's errors, and decides whether the engine or quantization is at fault."""
-        totals = [sum(side, ErrorSums()) for side in list(zip(*trials, strict=True))[1:]]
-        quantization, added, overall = (ErrorTable([{key: total}]).outputs({})[0] for total in totals)
+        quantization_sums = sum((trial.float_to_simulation for trial in trials), ErrorSums())
+        added_sums = sum((trial.simulation_to_engine for trial in trials), ErrorSums())
+        overall_sums = sum((trial.float_to_engine for trial in trials), ErrorSums())
+        quantization, added, overall = (
+            ErrorTable([{key: sums}]).outputs({})[0] for sums in (quantization_sums, added_sums, overall_sums)
+        )
         split = ErrorSplit(part=overall.label, float_to_engine=overall.sqnr)
         if self.simulation:
             split.float_to_simulation, split.simulation_to_engine = quantization.sqnr, added.sqnr
-        rows = _rows_at_fault(trials, usual_noise=totals[0].noise / len(trials))
+        rows = _rows_at_fault(trials, usual_noise=quantization_sums.noise / len(trials))
         if rows:
             split.blame, split.worst_row = "engine", rows[0]
             against = "its simulation" if self.simulation else "its own output for the same sample in another row"
