@@ -243,8 +243,12 @@ class Plan(Record):
 
     def active_quantizers(self) -> dict[str, Quantizer]:
         """Returns the quantizers that quantized nodes use."""
-        ports = (port for node in self.nodes.values() if node.quantized for port in (node.inputs, node.outputs))
-        return {name: self.quantizers[name] for port in ports for name in port.values()}
+        active = {}
+        for node in self.nodes.values():
+            if node.precision in QUANTIZED:
+                for name in (*node.inputs.values(), *node.outputs.values()):
+                    active[name] = self.quantizers[name]
+        return active
 
     def move_to_fp32(self, moves: Mapping[str, Reason]) -> None:
         """Moves nodes or whole fusion groups to FP32. Their quantizers stay listed, so that an edit can undo it."""

@@ -22,7 +22,7 @@ from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.layer import Layer, channel_count
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
-from pipeline.core.graph.operators import SCALE_KEEPING_OPS, WEIGHTED_OPS, interpolates, is_smooth
+from pipeline.core.graph.operators import OFFSET_KEEPING_OPS, WEIGHTED_OPS, interpolates, is_smooth
 from pipeline.core.graph.traversal import downstream
 from pipeline.core.plan import Plan
 from pipeline.core.target import Target
@@ -86,7 +86,7 @@ class OffsetRoutes:
         """Whether the node only moves or selects values, so that an offset passes through it."""
         has_indices = node.op_type == "MaxPool" and len(node.output) > 1
         fills = attribute(node, "coordinate_transformation_mode", "") == "tf_crop_and_resize"
-        is_copy = node.op_type in SCALE_KEEPING_OPS and node.op_type != "Concat" and node.domain in STANDARD_DOMAINS
+        is_copy = node.op_type in OFFSET_KEEPING_OPS and node.domain in STANDARD_DOMAINS
         return is_copy and not (interpolates(node) or has_indices or fills)
 
     def joins_channels(self, node: NodeProto) -> bool:

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from pipeline.core.graph.model import Model, Specs, TensorSpec
 from pipeline.core.graph.nodes import attribute
 from pipeline.core.graph.operators import RECURRENT_OPS, is_integer_operator
 from pipeline.core.options import ProfileOptions, SpeedOptions
-from pipeline.core.plan import Plan
+from pipeline.core.plan import NodePlan, Plan
 from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.speed_records import Goal, TimeEstimate, trt_title
 from pipeline.qdq.prepare.rewrites import rewritten
@@ -41,32 +42,32 @@ class Estimator:
         self.goal = goal.model_copy(update={"batch": self.batch})
         self._planner = KernelPlanner(model, specs, self.generation, self.batch / rows, options.tf32)
         self.graph = self._planner.graph
+        self._kernel_ms = cache(partial(FITTED.milliseconds, gpu=self.gpu))  # plans share most of their kernels
 
     def milliseconds(self, plan: Plan) -> float:
         """Returns the plan's estimated time for one batch."""
-        total = math.fsum(FITTED.milliseconds(kernel, self.gpu) for kernel in self._planner.kernels(plan))
-        return max(total, FITTED.launch_ms)
+        return self._total_ms(self._planner.kernels(plan))
+
+    def _total_ms(self, kernels: list[Kernel]) -> float:
+        return max(math.fsum(map(self._kernel_ms, kernels)), FITTED.launch_ms)
 
     def fp16_milliseconds(self, plan: Plan) -> float:
         """Returns the estimated time of the plan's model with every layer in FP16."""
-        plain = plan.copy_for_trial()
-        plain.goal = plan.goal.model_copy(update={"float_type": "fp16"})
-        for node in plain.nodes.values():
-            if node.precision != "unchanged":
-                node.precision, node.rule, node.wide = "fp16", "float", False
-        return self.milliseconds(plain)
+        return self.milliseconds(_in_fp16(plan))
 
     def attention_to_rearrange(self, plan: Plan) -> list[str]:
         """Returns the Softmax of each attention that is faster in the fused form, before any layer is quantized."""
         candidates = [each.softmax.name for each in self.graph.attention if each.can_be_rearranged]
         if not candidates:
             return []
-
-        def milliseconds_with(names: list[str]) -> float:
-            return self.fp16_milliseconds(plan.model_copy(update={"rearranged_attention": names}))
-
-        before = milliseconds_with([])
-        return [name for name in candidates if milliseconds_with([name]) < before]
+        trial = _in_fp16(plan)
+        trial.rearranged_attention = []
+        before, faster = self.milliseconds(trial), []
+        for name in candidates:
+            trial.rearranged_attention = [name]
+            if self.milliseconds(trial) < before:
+                faster.append(name)
+        return faster
 
     def estimate(self, plan: Plan) -> TimeEstimate:
         """Returns the plan's time beside plain FP16's, and where it goes."""
@@ -74,7 +75,7 @@ class Estimator:
         parts: dict[str, float] = defaultdict(float)
         by_node: dict[str, float] = defaultdict(float)
         for kernel in kernels:
-            ms = FITTED.milliseconds(kernel, self.gpu)
+            ms = self._kernel_ms(kernel)
             parts[_title(kernel, plan)] += ms
             by_node[kernel.node] += ms
         return TimeEstimate(
@@ -82,12 +83,22 @@ class Estimator:
             runtime=trt_title(self.goal.trt_version),
             batch=self.batch,
             planned=not self.goal.assumed,
-            ms=self.milliseconds(plan),
+            ms=self._total_ms(kernels),
             fp16_ms=self.fp16_milliseconds(plan),
             kernels=len(kernels),
             parts=_largest(parts, len(parts)),
             slowest=_largest(by_node, SLOWEST_SHOWN),
         )
+
+
+def _in_fp16(plan: Plan) -> Plan:
+    """Returns a plan to estimate, and no more, in which every node is in FP16."""
+    plain = NodePlan(op="", precision="fp16", rule="float", reason="")
+    nodes = dict(plan.nodes)
+    for name, node in nodes.items():
+        if node.precision != "unchanged":
+            nodes[name] = plain
+    return plan.model_copy(update={"nodes": nodes, "goal": plan.goal.model_copy(update={"float_type": "fp16"})})
 
 
 def _at_opt_shapes(model: Model, specs: Specs, options: ProfileOptions) -> Specs:
@@ -155,14 +166,22 @@ def estimates_for(model: Model, specs: Specs, plan: Plan, goal: Goal, options: S
 
 def slow_groups(plan: Plan, estimator: Estimator, least_share: float = 0) -> list[str]:
     """Returns the fusion groups whose move to float lowers the estimate, leaving `least_share` quantized."""
+    in_float: dict[str, dict[str, NodePlan]] = defaultdict(dict)  # by group: its entries once it has moved
+    for name, node in plan.with_floats(plan.movable_groups).nodes.items():
+        in_float[name][name] = in_float[node.group or name][name] = node
     moved: dict[str, None] = {}
-    best = estimator.milliseconds(plan)
+    best, best_ms = plan, estimator.milliseconds(plan)
     for run in runs_of(plan):
         if moved.keys() >= set(run):
             continue
-        trial = plan.with_floats([*moved, *run])
-        if trial.int8_share >= least_share and (ms := estimator.milliseconds(trial)) < best:
-            best = ms
+        trial = best.model_copy(update={"nodes": dict(best.nodes)})  # a copy of each entry would cost a third more
+        for group in run:
+            trial.nodes.update(in_float[group])
+        if least_share and trial.int8_share < least_share:
+            continue
+        trial_ms = estimator.milliseconds(trial)
+        if trial_ms < best_ms:
+            best, best_ms = trial, trial_ms
             moved.update(dict.fromkeys(run))
     return list(moved)
 

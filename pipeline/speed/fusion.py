@@ -7,7 +7,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from onnx import NodeProto
 
@@ -28,6 +28,7 @@ from pipeline.qdq.attention import find_attention
 from pipeline.qdq.fusion import Dataflow
 
 STEM_CHANNELS = 4  # an image's 3 channels get a format of their own, with one channel of padding
+Port = tuple[str, int]  # a node, and the index of one of its inputs
 GroupKind = Literal["layer", "pointwise", "standalone", "concat", "view"]
 
 
@@ -65,14 +66,30 @@ def has_fp8(goal: Goal) -> bool:
     return bool(goal.gpu and goal.gpu.fp8_tflops) and GENERATIONS[goal.trt_version].has_fp8
 
 
-@dataclass
+class Read(NamedTuple):
+    """One activation input of a node, as plain values: protobuf's are slow to get, and the search asks very often."""
+
+    port: Port
+    op: str
+    tensor: str  # seen through Q, DQ and Cast
+
+
+@dataclass(eq=False)
 class FusedGroup:
     """Nodes that run as one kernel, or as none. For a "layer", the first is the Conv or GEMM."""
 
     kind: GroupKind
-    nodes: list[NodeProto]
-    reads: list[tuple[NodeProto, int]] = field(default_factory=list)  # the ports that read other groups' tensors
+    nodes: list[NodeProto] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)  # of other groups' tensors
     writes: list[str] = field(default_factory=list)  # the tensors that other groups or the caller read
+
+    @cached_property
+    def name(self) -> str:
+        return self.nodes[0].name
+
+    @cached_property
+    def ops(self) -> list[str]:
+        return [node.op_type for node in self.nodes]
 
 
 class FusedGraph(Dataflow):
@@ -83,6 +100,7 @@ class FusedGraph(Dataflow):
         self.specs, self.generation = specs, generation
         self.group_of: dict[str, FusedGroup] = {}  # by node
         self.writer: dict[str, FusedGroup] = {}  # by tensor
+        self.outside_readers: dict[str, list[Port]] = defaultdict(list)  # by tensor: those beyond its writer's group
         self._activations: dict[str, list[NodeProto]] = {}
         self.groups = self._form_groups()
         self._connect()
@@ -110,13 +128,15 @@ class FusedGraph(Dataflow):
             if kind == "pointwise":
                 last = max((waits_for[name] for name in self.inputs(node)), default=0)
                 if last not in pointwise:
-                    pointwise[last] = FusedGroup(kind, [])
+                    pointwise[last] = FusedGroup(kind)
                     groups.append(pointwise[last])
                 group, members = pointwise[last], [node]
             else:
-                group = FusedGroup(kind, [])
+                group = FusedGroup(kind)
                 groups.append(group)
-                members, last = [node, *self._in_kernel(node)] if kind == "layer" else [node], len(groups)
+                members, last = [node], len(groups)
+                if kind == "layer":
+                    members += self._in_kernel(node)
             group.nodes += members
             for member in members:
                 self.group_of[member.name] = group
@@ -130,8 +150,9 @@ class FusedGraph(Dataflow):
         if node.op_type in STANDALONE_OPS or is_plugin(node):
             return "standalone"
         if self.generation.fuses_activations and node.op_type in FEATURE_MAP_MOVES and self._is_between_layers(node):
-            kinds: dict[str, GroupKind] = {"Concat": "concat", "Resize": "standalone"}
-            return kinds.get(node.op_type, "view")
+            if node.op_type == "Concat":
+                return "concat"
+            return "standalone" if node.op_type == "Resize" else "view"
         return "pointwise"
 
     def _is_between_layers(self, node: NodeProto) -> bool:
@@ -156,10 +177,12 @@ class FusedGraph(Dataflow):
         if self.reader_count(end) != 1 or end in self.outputs or [node.op_type for node in run] not in ([], ["Add"]):
             return run
         add = self.readers[end][0][0]
-        is_ready = all(
-            name == end or name in self.writer or name not in self.model.producer for name in self.inputs(add)
-        )
-        return [*run, add, *self._epilogue(add)] if add.op_type == "Add" and is_ready else run
+        if add.op_type != "Add":
+            return run
+        for name in self.inputs(add):
+            if name != end and name in self.model.producer and name not in self.writer:  # not yet computed
+                return run
+        return [*run, add, *self._epilogue(add)]
 
     def _epilogue(self, first: NodeProto) -> list[NodeProto]:
         def is_free(node: NodeProto) -> bool:
@@ -172,12 +195,12 @@ class FusedGraph(Dataflow):
     def _connect(self) -> None:
         for group in self.groups:
             for node in group.nodes:
-                for port in self.data_ports[node.name]:
-                    if self.writer.get(self.tensor(node, port)) is not group:
-                        group.reads.append((node, port))
-                for tensor in filter(None, node.output):
-                    is_read = any(self.group_of[reader.name] is not group for reader, _ in self.readers[tensor])
-                    if is_read or tensor in self.outputs:
-                        group.writes.append(tensor)
-            if group.kind == "pointwise" and all(node.op_type in VIEW_OPS for node in group.nodes):
+                for port, tensor in zip(self.data_ports[node.name], self.inputs(node), strict=True):
+                    if self.writer.get(tensor) is not group:
+                        group.reads.append(Read((node.name, port), node.op_type, tensor))
+                        self.outside_readers[tensor].append((node.name, port))
+            if group.kind == "pointwise" and set(group.ops).issubset(VIEW_OPS):
                 group.kind = "view"
+        for tensor, group in self.writer.items():
+            if tensor in self.outside_readers or tensor in self.outputs:
+                group.writes.append(tensor)

@@ -22,6 +22,10 @@ class Kernel(NamedTuple):
     weight_bytes: float = 0
     changes_layout: bool = False  # an INT8 Conv that writes FP32 does so in the linear layout, as a reformat would
 
+    def moving(self, moved: float) -> "Kernel":
+        """Returns the kernel with these bytes of activations."""
+        return Kernel(self.node, self.kind, self.arithmetic, self.macs, moved, self.weight_bytes, self.changes_layout)
+
 
 class Roofline(NamedTuple):
     """How far real kernels stay from the data sheet. scripts/fit_latency.py fits it to measured engines."""

@@ -60,6 +60,22 @@ class TensorSpec:
         known = tuple(dim for dim in self.shape or () if isinstance(dim, int))
         return known if self.shape is not None and len(known) == len(self.shape) else None
 
+    @property
+    def rank(self) -> int:
+        """The number of axes, or 0 where it is unknown."""
+        return len(self.shape or ())
+
+    def size(self, axis: int) -> int:
+        """Returns the size of an axis, or 0 where it is open, unknown or absent."""
+        if self.shape is None or not -self.rank <= axis < self.rank:
+            return 0
+        size = self.shape[axis]
+        return size if isinstance(size, int) else 0
+
+    def sizes(self, unknown: int) -> list[int]:
+        """Returns the shape with a number in the place of each open axis."""
+        return [dim if isinstance(dim, int) else unknown for dim in self.shape or ()]
+
     def value_info(self) -> ValueInfoProto:
         """Returns the spec as an ONNX value info."""
         if self.dtype is None:

@@ -46,7 +46,9 @@ SCALE_KEEPING_OPS = (
     *("Concat", "MaxPool", "Split", "Slice", "Resize", "Identity"),
     *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
 )
-FEATURE_MAP_MOVES = ("Concat", "Split", "Slice", "Resize")  # those of them that stand between a CNN's Convs
+# Those of them, besides Concat, that an offset is followed through.
+OFFSET_KEEPING_OPS = ("MaxPool", "Split", "Slice", "Resize", "Identity", "Reshape", "Flatten", "Transpose")
+FEATURE_MAP_MOVES = ("Concat", "Split", "Slice", "Resize")  # they stand between a CNN's Convs
 
 # Pointwise operators.
 ADDITIVE_OPS = ("Add", "Sub")
