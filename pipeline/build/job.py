@@ -131,9 +131,15 @@ def check_rtx_executes(options: BuilderOptions) -> None:
             raise MachineError(f"No engine could be executed. In a trial, {reason}.")
 
 
+def for_this_gpu(options: BuilderOptions) -> BuilderOptions:
+    """Returns the options with which TensorRT-RTX builds for the present GPU, which its default may leave out."""
+    return replace(options, compute_capability=("current",))
+
+
 @contextmanager
 def temporary_engine(job: BuildJob, profiles: list[Profile], options: EngineOptions) -> Iterator[EngineRunner]:
-    """Builds an engine that is only timed, and opens it on the GPU."""
+    """Builds an engine for this GPU alone, which is only timed, and opens it."""
+    job = replace(job, options=for_this_gpu(job.options))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "timed.engine")
         job.build(profiles, path)

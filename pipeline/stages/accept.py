@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.build.backend_choice import choose_backend
+from pipeline.build.job import for_this_gpu
 from pipeline.build.runners import RUNNERS, open_runner, why_cannot_execute
 from pipeline.core.engine import BACKEND_TITLES, ENGINE_NAMES, Backend
 from pipeline.core.errors import InputError, MachineError
@@ -92,6 +93,8 @@ def accept_command(folder: Path, given_engine: Path | None, recipe: Recipe, serv
     options = _engine_options(release, recipe)
     if require == "executed" or given_engine or recipe.min_speedup:
         _require_a_runner(options, may_only_build=not (given_engine or recipe.min_speedup))
+    if require == "executed" and not recipe.compute_capability:
+        options = replace(options, builder=for_this_gpu(options.builder))
     trial = EngineTrial(
         release, release.deployment, options, recipe.view(Compute), recipe.val, recipe.view(DataOptions)
     )

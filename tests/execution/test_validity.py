@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.build import worker
+from pipeline.build import builder, worker
 from pipeline.build.backend_choice import why_unsuitable
+from pipeline.build.job import BuildJob, temporary_engine
 from pipeline.build.runners import why_cannot_execute
 from pipeline.core.engine import BuildResult
 from pipeline.core.errors import InputError, MachineError
@@ -14,9 +15,10 @@ from pipeline.core.options import EngineOptions
 from pipeline.core.recipe import Recipe
 from pipeline.core.speed_records import Goal
 from pipeline.execution import machine
+from pipeline.qdq.read.as_plan import read_plan
 from pipeline.speed.gpu import load_gpu
 from pipeline.stages.build import check_machine
-from tests.standins.models import qdq_net
+from tests.standins.models import qdq_net, refuse_with_the_capabilities
 from tests.standins.tensorrt import RTX, serialized
 
 pytest_plugins = ["tests.standins.machine"]
@@ -67,3 +69,12 @@ def test_the_present_gpu_alone_is_built_for_as_current(monkeypatch, present, ask
     else:
         worker._set_compute_capabilities(trt, config, asked)
         assert given == members
+
+
+def test_an_engine_that_is_only_timed_is_built_for_the_present_gpu(classic, monkeypatch):
+    classic(RTX).gpu.capability = (7, 5)  # which TensorRT-RTX leaves out by default
+    monkeypatch.setattr(builder, "build", refuse_with_the_capabilities)
+    model, options = qdq_net().model(), Recipe().view(EngineOptions)
+    job = BuildJob(model, read_plan(model), "tensorrt-rtx", options.builder)
+    with pytest.raises(MachineError, match=r"for \['7.5'\]"), temporary_engine(job, [], options):
+        pass

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ import pytest
 import trt_pipeline
 from pipeline import InputError, MachineError, accept, build_engine, check, load, run, verify_model
 from pipeline.cli import execute
+from pipeline.execution import runner
+from pipeline.release import acceptance
 from pipeline.release.acceptance import load_acceptance
 from pipeline.serving import modalities
 from pipeline.serving.modalities import GENERATED_SAMPLES
@@ -20,7 +23,8 @@ from tests.graphs import Net, small_cnn
 from tests.releases import passed_release
 from tests.served.test_release import squares_release
 from tests.standins import tensorrt
-from tests.standins.tensorrt import V8, V10, V11
+from tests.standins.models import refuse_with_the_capabilities
+from tests.standins.tensorrt import RTX, V8, V10, V11
 
 pytest_plugins = ["tests.standins.machine"]
 HEAVY = ("scipy", "matplotlib", "faster_coco_eval")
@@ -209,6 +213,29 @@ def test_random_outputs_are_accepted_only_as_built(tmp_path, classic):
         accept(tmp_path / "out")
     outcome = accept(tmp_path / "out", require="built")
     assert outcome.passed and outcome.evidence == "built"
+
+
+@pytest.mark.parametrize(
+    ("options", "built_for"), [({}, ["7.5"]), ({"require": "built"}, []), ({"compute_capability": "8.6"}, ["8.6"])]
+)
+def test_rtx_builds_for_the_gpu_that_will_serve(options, built_for, moved, classic, monkeypatch):
+    classic(RTX).gpu.capability = (7, 5)
+    monkeypatch.setattr("pipeline.build.builder.build", refuse_with_the_capabilities)
+    with pytest.raises(MachineError) as refusal:
+        accept(moved, **options)
+    assert str(refusal.value).endswith(str(built_for))
+
+
+def test_an_engine_is_loaded_once_to_accept_it_and_hashed_once_to_load_it(moved, tmp_path, classic, monkeypatch):
+    classic()
+    theirs = build_engine(moved / "model.served.onnx", out=tmp_path / "theirs").engine
+    opened, hashed = Mock(wraps=runner.read_engine), Mock(wraps=acceptance.hash_file)
+    monkeypatch.setattr(runner, "read_engine", opened)
+    assert accept(moved, engine=theirs).passed
+    assert [call.args[0].name for call in opened.call_args_list] == [theirs.name, "timed.engine"]
+    monkeypatch.setattr(acceptance, "hash_file", hashed)
+    assert load(moved).evidence == "executed"
+    assert [call.args[0].suffix for call in hashed.call_args_list].count(".engine") == 1
 
 
 def test_a_slow_engine_fails_min_speedup(moved, classic):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pipeline.core.errors import MachineError
 from pipeline.core.recipe_file import make_recipe
 from pipeline.stages.build import build_command
 from tests.graphs import MAP, Net
@@ -37,3 +38,8 @@ def build(net, folder, **options):
 
 def engines_in(folder):
     return sorted(path.name for path in folder.rglob("*engine*") if ".trt-pipeline" not in path.parts)
+
+
+def refuse_with_the_capabilities(request, *_):
+    """In place of the builder, which cannot build for the present GPU where there is none."""
+    raise MachineError(f"asked to build for {request.compute_capabilities}")
