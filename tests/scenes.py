@@ -10,7 +10,7 @@ from pipeline.core.recipe import Recipe
 from pipeline.core.samples import Batch, Geometry, Instance, Sample, Source
 from pipeline.data.recording import RecordedRunner
 from pipeline.tasks.detection.layouts.yolo import DenseHead
-from pipeline.tasks.recognition.decide import task_for
+from pipeline.tasks.recognition.decide import recognize_task, task_for
 from pipeline.verify.measure.compare import evaluate
 from pipeline.verify.measure.judge import Judge
 from tests.graphs import Net
@@ -75,6 +75,12 @@ class Made:
         self.calls += 1
         rows = [self.make(int(number)) for number in feed["x"][:, 0, 0, 0]]
         return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+def task_of(model, outputs, hints, source=None):
+    """Recognizes the task from these outputs, as those of the source's first batch or of a blank one."""
+    blank = {spec.name: np.zeros(spec.static_shape) for spec in model.inputs if spec.static_shape}
+    return recognize_task(model, outputs, hints, source, source.batch(0) if source else Batch(blank, ()))
 
 
 def shell(outputs, metadata=(), op="Relu"):

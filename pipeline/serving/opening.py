@@ -30,7 +30,7 @@ from pipeline.release.manifest import check_release
 from pipeline.tasks.ctc import Ctc
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.layouts.user_decoder import DecoderHead
-from pipeline.tasks.recognition.decide import completed, read_outputs
+from pipeline.tasks.recognition.decide import recognize_task
 from pipeline.tasks.stored_task import task_from_json
 from pipeline.tasks.task import Task
 from pipeline.verify.report.schema import load_report
@@ -184,5 +184,5 @@ def recognized_task(release: OpenedRelease, outputs: Arrays, batch: Batch) -> Ta
     if release.model is None:
         raise InputError(f"The outputs of {release.folder} cannot be decoded without {MODEL}. Copy it there.")
     hints = replace(release.hints, layout=None) if release.deployment.decoding else release.hints
-    task = completed(read_outputs(release.model, outputs, hints, None, batch), release.model, outputs, hints, None)
+    task = recognize_task(release.model, outputs, hints, None, batch)
     return replace(task, class_names=tuple(release.deployment.classes))

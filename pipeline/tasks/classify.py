@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.samples import Arrays, Sample
-from pipeline.tasks.near_ties import MODEL_ERROR, Contest, contest, expected_accuracy, joined_contests
+from pipeline.tasks.near_ties import MODEL_ERROR, TopClasses, expected_accuracy, joined_top_classes, top_classes
 from pipeline.tasks.task import (
     POINTS,
     USUAL_MODEL_ERROR,
@@ -19,6 +19,7 @@ from pipeline.tasks.task import (
     against_float,
     ratio,
     sample_indices,
+    with_other_class,
 )
 
 TOP_K = 5  # ImageNet's top-5
@@ -43,8 +44,8 @@ class Answers(NamedTuple):
     best: np.ndarray  # the float model's probability of its own answer
     kept: np.ndarray  # and of the candidate's
     squared_change: np.ndarray
-    logit_noise: np.ndarray  # among the contending classes
-    contest: Contest
+    logit_noise: np.ndarray  # among the top classes
+    top: TopClasses
 
 
 class LabelRank(NamedTuple):
@@ -81,7 +82,7 @@ class Classify(Task):
         """Returns log-probabilities, [rows, classes]."""
         values = outputs[self.output].reshape(-1, self.width).astype(np.float64)
         if self.width == 1:
-            values = np.hstack([1 - values if self.scale == "probabilities" else 0 * values, values])
+            values = with_other_class(values, self.scale)
         if self.scale == "probabilities":
             return np.log(np.clip(values, MIN_PROBABILITY, 1))
         values -= values.max(axis=1, keepdims=True)
@@ -90,7 +91,7 @@ class Classify(Task):
     def agree(self, reference: np.ndarray, candidate: np.ndarray) -> Answers:
         rows, expected = np.arange(len(reference)), np.exp(reference)
         answer, given = reference.argmax(axis=1), candidate.argmax(axis=1)
-        found = contest(reference, candidate)
+        found = top_classes(reference, candidate)
         return Answers(
             answer,
             answer == given,
@@ -114,7 +115,8 @@ class Classify(Task):
 
         def at(weights: np.ndarray) -> np.ndarray:
             weight = weights[sample_of]
-            best, kept = (np.bincount(rows.answer, weight * share, self.classes) for share in (rows.best, rows.kept))
+            best = np.bincount(rows.answer, weight * rows.best, self.classes)
+            kept = np.bincount(rows.answer, weight * rows.kept, self.classes)
             predicted = ACCURACY_PER_SQUARED_CHANGE * (weight * rows.squared_change).sum()
             # Changed answers are rare, so what they cost beyond the predicted loss gets weight only as samples grow.
             excess = max(0, best.sum() - kept.sum() - predicted) * weight.sum() / (weight.sum() + SAMPLES_PER_CHANGE)
@@ -140,16 +142,17 @@ class Classify(Task):
         self, reference: Sequence[LabelRank], candidate: Sequence[LabelRank], agreements: Sequence[Answers]
     ) -> Scoring:
         labels = np.array([graded.label for graded in reference])
-        ranks = np.array([[graded.rank for graded in side] for side in (reference, candidate)])
-        cuts = (1, TOP_K) if self.classes > TOP_K else (1,)
-        hits = {f"top-{cut}": ranks < cut for cut in cuts}
+        ranks = np.array([[graded.rank for graded in reference], [graded.rank for graded in candidate]])
+        hits = {"top-1": ranks < 1}
+        if self.classes > TOP_K:
+            hits[f"top-{TOP_K}"] = ranks < TOP_K
         same = np.array([each.same[0] for each in agreements])
         hits["same answer as float"] = np.stack([np.ones_like(same), same])
         answers = np.array([graded.answer for graded in reference])
         return Scoring(
             accuracy(hits, labels, self.classes),
             chance=chance_accuracy(labels, answers, self.classes),
-            expected=(expected_accuracy("top-1", _joined(agreements).contest, labels, self.classes),),
+            expected=(expected_accuracy("top-1", _joined(agreements).top, labels, self.classes),),
             model_error=MODEL_ERROR,
         )
 
@@ -161,9 +164,9 @@ class Classify(Task):
 
 
 def _joined(agreements: Sequence[Answers]) -> Answers:
-    *columns, contests = zip(*agreements, strict=True)
+    *columns, tops = zip(*agreements, strict=True)
     answer, same, best, kept, squared_change, logit_noise = map(np.concatenate, columns)
-    return Answers(answer, same, best, kept, squared_change, logit_noise, joined_contests(contests))
+    return Answers(answer, same, best, kept, squared_change, logit_noise, joined_top_classes(tops))
 
 
 def _logit_signal(rows: Answers, sample_of: np.ndarray, samples: int) -> Scoring | None:
@@ -171,7 +174,7 @@ def _logit_signal(rows: Answers, sample_of: np.ndarray, samples: int) -> Scoring
 
     Such probabilities would look unchanged even if every answer were another.
     """
-    signal = np.bincount(sample_of, rows.contest.gaps.var(axis=1), samples)
+    signal = np.bincount(sample_of, rows.top.gaps.var(axis=1), samples)
     noise = np.bincount(sample_of, rows.logit_noise, samples)
     if not signal.any():
         return None
@@ -197,5 +200,6 @@ def chance_accuracy(labels: np.ndarray, answers: np.ndarray, classes: int) -> fl
     """Returns the accuracy that the same answers would have in a random order, in points."""
     if len(set(labels.tolist())) == 1:
         return POINTS / classes
-    label_shares, answer_shares = (np.bincount(each, minlength=classes) / len(labels) for each in (labels, answers))
+    label_shares = np.bincount(labels, minlength=classes) / len(labels)
+    answer_shares = np.bincount(answers, minlength=classes) / len(labels)
     return POINTS * float((label_shares * answer_shares).sum())

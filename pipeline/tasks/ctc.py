@@ -61,8 +61,7 @@ class Spelling:
         if not self.by_word:
             return list((" " if self.has_space else "").join(text.split()))
         spoken = "".join(map(_unless_punctuation, text.translate(APOSTROPHES)))
-        words = [word.strip("'") for word in WORD.findall(spoken)]
-        words = [word for word in words if word]
+        words = list(filter(None, (word.strip("'") for word in WORD.findall(spoken))))
         return words if self.has_space else list("".join(words))
 
 
@@ -195,7 +194,7 @@ class Ctc(Task):
         length = np.array([len(graded.label) for graded in reference], np.float64)
         if not length.any():
             return None
-        errors = np.array([[graded.edits for graded in side] for side in (reference, candidate)], np.float64)
+        errors = np.array([[graded.edits for graded in reference], [graded.edits for graded in candidate]], np.float64)
         expected = np.stack([errors[0], errors[0] + [each.expected for each in agreements]])
 
         def accuracy(counts: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -253,7 +252,7 @@ class Ctc(Task):
         before, after = self._frames([reference]), self._frames([candidate])
         is_likely = np.maximum(before, after).max(axis=0, initial=0) >= LEAST_PROBABILITY
         characters = is_likely & self._writes
-        smooth = added_errors(before[:, characters], after[:, characters])
+        smooth = _added_errors(before[:, characters], after[:, characters])
         if self._counts_words:
             smooth *= WORDS_PER_WRONG_CHARACTER
         # A change can mend only what the float model may have had wrong. Any more than that is a loss for certain.
@@ -279,8 +278,12 @@ def _chance(grades: Sequence[Errors]) -> float:
     return POINTS * max(1 - wrong / length, 0) if length else 0.0
 
 
-def added_errors(reference: np.ndarray, candidate: np.ndarray) -> float:
-    """Takes each model's probabilities [frames, characters], without the blank."""
+def _added_errors(reference: np.ndarray, candidate: np.ndarray) -> float:
+    """Returns the errors that a candidate is expected to add, from probabilities [frames, characters] without blanks.
+
+    Most changes of a frame only move a character to the next frame, which leaves the text as it is. So the two models
+    are compared by how often they expect each character around each place, and not frame by frame.
+    """
     if not reference.size:
         return 0.0
     change = _starts(candidate) - _starts(reference)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.core.samples import Arrays, Sample
 from pipeline.tasks.classify import accuracy
-from pipeline.tasks.near_ties import Contest, contest, expected_accuracy, joined_contests
+from pipeline.tasks.near_ties import TopClasses, expected_accuracy, joined_top_classes, top_classes
 from pipeline.tasks.task import POINTS, USUAL_MODEL_ERROR, Measure, OutputPart, Scoring, Task, against_float, ratio
 
 QUERIES_AT_ONCE = 256  # chosen, to bound the memory of the cosine matrix
@@ -49,8 +49,9 @@ class Embed(Task):
     def predict(self, outputs: Arrays, feed: Arrays) -> Embedding:
         values = np.atleast_2d(outputs[self.output]).astype(np.float64)
         if self.tokens:
-            masked = self.mask is not None and feed[self.mask].shape == values.shape[:2]
-            real = feed[str(self.mask)] != 0 if masked else np.ones(values.shape[:2], bool)
+            real = np.ones(values.shape[:2], bool)
+            if self.mask is not None and feed[self.mask].shape == real.shape:
+                real = feed[self.mask] != 0
             values, vectors = values[real], (values * real[..., None]).sum(axis=1)
         else:
             vectors = values.reshape(len(values), -1)
@@ -96,9 +97,9 @@ class Embed(Task):
         if not 1 < len(set(labels)) < len(labels):
             return None
         present, places = np.unique(labels, return_inverse=True)
-        contests, answers = [], []
+        tops, answers = [], []
         for expected, given in zip(_class_scores(reference, places), _class_scores(candidate, places), strict=True):
-            contests.append(contest(expected, given))
+            tops.append(top_classes(expected, given))
             answers.append([expected.argmax(axis=1), given.argmax(axis=1)])
         hits = np.hstack(answers) == places
         counts = np.bincount(labels)
@@ -106,7 +107,7 @@ class Embed(Task):
             accuracy({NEIGHBOUR_ACCURACY: hits}, labels, len(counts)),
             chance=POINTS * float((counts * (counts - 1)).sum()) / (len(labels) * (len(labels) - 1)),
             expected=(
-                expected_accuracy(NEIGHBOUR_ACCURACY, _as_logits(joined_contests(contests)), places, len(present)),
+                expected_accuracy(NEIGHBOUR_ACCURACY, _as_logits(joined_top_classes(tops)), places, len(present)),
             ),
             model_error=USUAL_MODEL_ERROR,
         )
@@ -123,7 +124,7 @@ def _class_scores(labelled: Sequence[LabelledVector], classes: np.ndarray) -> It
         yield np.maximum.reduceat(cosines[:, order], class_starts, axis=1).astype(np.float64)
 
 
-def _as_logits(cosines: Contest) -> Contest:
+def _as_logits(cosines: TopClasses) -> TopClasses:
     """Scales gaps between cosines to the size of logits, from where the labels calibrate them."""
     scale = USUAL_GAP / (np.median(cosines.gaps[:, 1]) or 1)
-    return Contest(cosines.classes, *(scale * each for each in cosines[1:]))
+    return TopClasses(cosines.classes, scale * cosines.gaps, scale * cosines.gap_changes, scale * cosines.given_gap)

@@ -15,7 +15,9 @@ GOLDEN_RATIO = 0.618  # hues this far apart never come near each other again soo
 def image_of(feed: Arrays) -> np.ndarray | None:
     """Returns the feed's image input as [rows, channels, height, width], or None if it has none."""
     array = max((array for array in feed.values() if array.ndim == 4), key=np.size, default=None)
-    return array.transpose(0, 3, 1, 2) if array is not None and is_channels_last(array.shape) else array
+    if array is not None and is_channels_last(array.shape):
+        return array.transpose(0, 3, 1, 2)
+    return array
 
 
 def planes_of(output: np.ndarray) -> np.ndarray | None:
@@ -49,11 +51,10 @@ def shown_part(geometry: Geometry | None, shape: tuple[int, ...], of_input: bool
     near = np.maximum(geometry.offset, 0)
     far = np.minimum(np.multiply(geometry.original_size, geometry.gain) + geometry.offset, geometry.input_size)
     corners = np.array([near, far])
-    shares = (
-        corners / geometry.input_size
-        if of_input
-        else (corners - geometry.offset) / geometry.gain / geometry.original_size
-    )
+    if of_input:
+        shares = corners / geometry.input_size
+    else:
+        shares = (corners - geometry.offset) / geometry.gain / geometry.original_size
     (left, top), (right, bottom) = np.rint(shares * shape[1::-1]).astype(int).tolist()
     return slice(top, max(bottom, top + 1)), slice(left, max(right, left + 1))
 

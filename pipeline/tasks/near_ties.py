@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.tasks.task import POINTS, Measure
 
-CONTENDERS = 10  # chosen: the other classes hardly ever become top-1
+TOP_CLASSES = 10  # chosen: the other classes hardly ever become top-1
 OCTAVES = np.arange(-8, 6.1, 0.25)  # the temperatures that are tried, as powers of 2
 STRAY_SHARES = (0.001, 0.03, 0.1, 0.3, 0.6)  # those tried for the share of labels that the scores say nothing about
 FEWEST_TIES = 12  # chosen: where fewer gaps are near 0, the noise is read from the smallest ones
@@ -20,31 +20,31 @@ TIE_WIDTH = 1.5  # in temperatures; a gap this wide has about a third of a tie's
 MODEL_ERROR = 0.4  # chosen: how far off the expected loss may be, as a share of itself
 
 
-class Contest(NamedTuple):
+class TopClasses(NamedTuple):
     """The classes that the float model scores highest, and what the candidate changes. Each has a row per answer."""
 
-    classes: np.ndarray  # [rows, CONTENDERS], the best first
+    classes: np.ndarray  # [rows, TOP_CLASSES], the best first
     gaps: np.ndarray  # how far each is behind the best
     gap_changes: np.ndarray  # in the candidate
     given_gap: np.ndarray  # how far the candidate's answer is behind, in the float model
 
 
-def contest(reference: np.ndarray, candidate: np.ndarray) -> Contest:
+def top_classes(reference: np.ndarray, candidate: np.ndarray) -> TopClasses:
     """Compares two models' scores, each [rows, classes]."""
     rows = np.arange(len(reference))
-    classes = np.argsort(-reference, axis=1, kind="stable")[:, :CONTENDERS].copy()
+    classes = np.argsort(-reference, axis=1, kind="stable")[:, :TOP_CLASSES].copy()
     expected = np.take_along_axis(reference, classes, axis=1)
     change = np.take_along_axis(candidate, classes, axis=1) - expected
     given_gap = expected[:, 0] - reference[rows, candidate.argmax(axis=1)]
-    return Contest(classes, expected[:, :1] - expected, change[:, :1] - change, given_gap)
+    return TopClasses(classes, expected[:, :1] - expected, change[:, :1] - change, given_gap)
 
 
-def joined_contests(several: Iterable[Contest]) -> Contest:
-    """Concatenates the rows of several contests."""
-    return Contest(*map(np.concatenate, zip(*several, strict=True)))
+def joined_top_classes(several: Iterable[TopClasses]) -> TopClasses:
+    """Concatenates the rows of several samples."""
+    return TopClasses(*map(np.concatenate, zip(*several, strict=True)))
 
 
-def expected_accuracy(name: str, found: Contest, labels: np.ndarray, classes: int) -> Measure:
+def expected_accuracy(name: str, found: TopClasses, labels: np.ndarray, classes: int) -> Measure:
     """Returns the float model's accuracy, and that less the expected loss. Each resample fits its own temperature."""
     temperatures = 2.0**OCTAVES
     stray, likelihoods = _fit(found, labels, classes, temperatures)
@@ -67,12 +67,12 @@ def _likeliest(log_likelihoods: np.ndarray) -> int:
     return int(np.argmax(log_likelihoods - np.log1p(np.square(OCTAVES))))
 
 
-def _probabilities(found: Contest, temperature: float) -> np.ndarray:
+def _probabilities(found: TopClasses, temperature: float) -> np.ndarray:
     odds = np.exp(-found.gaps / temperature)
     return odds / odds.sum(axis=1, keepdims=True)
 
 
-def _fit(found: Contest, labels: np.ndarray, classes: int, temperatures: np.ndarray) -> tuple[float, np.ndarray]:
+def _fit(found: TopClasses, labels: np.ndarray, classes: int, temperatures: np.ndarray) -> tuple[float, np.ndarray]:
     """Returns the share of stray labels, and with it each label's log-likelihood as [temperatures, samples].
 
     Without that share, a few wrong labels on confident answers would pass for a high temperature.
@@ -91,7 +91,7 @@ def _fit(found: Contest, labels: np.ndarray, classes: int, temperatures: np.ndar
     return stray, likelihoods(stray)
 
 
-def _losses(found: Contest, temperature: float) -> np.ndarray:
+def _losses(found: TopClasses, temperature: float) -> np.ndarray:
     """Returns two estimates of each sample's loss: from the noise on its gap, and from the answer that it got.
 
     Moving evenly spread gaps by t costs 2T log cosh(t / 2T) for each unit of their density at 0. The weight is a

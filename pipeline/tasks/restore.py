@@ -72,7 +72,8 @@ class Restore(Task):
         """Returns the restored image as 8-bit RGB, without any padding."""
         rows, columns = shown_part(geometry, prediction.output.shape[2:], of_input=True)
         planes = prediction.output[0, :, rows, columns]
-        planes = planes[::-1] if self.bgr else planes
+        if self.bgr:
+            planes = planes[::-1]
         pixels = np.rint(255 * np.broadcast_to(planes[:3], (3, *planes.shape[1:]))).astype(np.uint8)
         return np.ascontiguousarray(pixels.transpose(1, 2, 0))
 
@@ -96,18 +97,23 @@ class Restore(Task):
     def grade(self, prediction: Restoration, sample: Sample) -> SquaredErrors | None:
         if sample.target is None or len(prediction.output) != 1:
             return None
-        part = shown_part(sample.geometry, prediction.output.shape[2:], of_input=True)
-        output, unrestored = (each[:, :, part[0], part[1]] for each in prediction)
+        rows, columns = shown_part(sample.geometry, prediction.output.shape[2:], of_input=True)
+        output, unrestored = prediction.output[..., rows, columns], prediction.unrestored[..., rows, columns]
         target = self._target(sample, output.shape)
         flat = target.mean(axis=(2, 3), keepdims=True)
-        return SquaredErrors(*(_mean_square(each - target) for each in (output, unrestored, flat)))
+        return SquaredErrors(
+            _mean_square(output - target), _mean_square(unrestored - target), _mean_square(flat - target)
+        )
 
     def _target(self, sample: Sample, shape: tuple[int, ...]) -> np.ndarray:
         if isinstance(sample.target, Path):
             pixels = read_image(sample.target)
             check_proportions(pixels.shape, sample)
             pixels = pixels[shown_part(sample.geometry, pixels.shape, of_input=False)]
-            pixels = to_gray(pixels) if shape[1] == 1 else pixels[..., :: -1 if self.bgr else 1]
+            if shape[1] == 1:
+                pixels = to_gray(pixels)
+            elif self.bgr:
+                pixels = pixels[..., ::-1]
             return resized_planes(pixels.transpose(2, 0, 1)[None] / 255, shape[2:])
         target = np.asarray(sample.target)
         planes = image_of({"": target.reshape((1,) * (4 - target.ndim) + target.shape)})
@@ -121,8 +127,8 @@ class Restore(Task):
     def score(
         self, reference: Sequence[SquaredErrors], candidate: Sequence[SquaredErrors], agreements: Sequence[Any]
     ) -> Scoring | None:
-        errors = np.array([[each.output for each in side] for side in (reference, candidate)])
-        _, unrestored, flat = np.array(reference).T
+        of_float, unrestored, flat = np.array(reference).T
+        errors = np.stack([of_float, np.array(candidate)[:, 0]])
         if errors[0].sum() >= flat.sum():  # the targets are other images
             return None
         improves = errors[0].sum() < unrestored.sum()
@@ -145,7 +151,7 @@ class Restore(Task):
 
     def show(self, prediction: Restoration, sample: Sample) -> PredictionView:
         pixels = self.image(prediction, sample.geometry)
-        top, left = (max(side - SHOWN_SIDE, 0) // 2 for side in pixels.shape[:2])
+        top, left = np.maximum(np.subtract(pixels.shape[:2], SHOWN_SIDE), 0) // 2
         crop = pixels[top : top + SHOWN_SIDE, left : left + SHOWN_SIDE]
         return PredictionView(f"the middle {crop.shape[1]}x{crop.shape[0]} pixels", picture=crop)
 

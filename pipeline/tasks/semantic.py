@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -23,6 +24,7 @@ from pipeline.tasks.task import (
     as_expected,
     ratio,
     softmax,
+    with_other_class,
 )
 
 USUAL_IGNORE_INDEX = 255  # Pascal VOC's and Cityscapes'
@@ -81,11 +83,12 @@ class Semantic(Task):
         if self.scale == "classes":
             sides = values.shape[1:3] if self.channels_last else values.shape[-2:]
             return np.rint(values.reshape(-1, *sides).clip(0, MOST_CLASSES)).astype(np.int32)
-        values = (
-            values.transpose(0, 3, 1, 2) if self.channels_last else values.reshape(len(values), -1, *values.shape[-2:])
-        )
+        if self.channels_last:
+            values = values.transpose(0, 3, 1, 2)
+        else:
+            values = values.reshape(len(values), -1, *values.shape[-2:])
         if self.width == 1:
-            values = np.concatenate([1 - values if self.scale == "probabilities" else 0 * values, values], axis=1)
+            values = with_other_class(values, self.scale)
         return values.astype(np.float32, copy=False)
 
     def class_map(self, prediction: np.ndarray, geometry: Geometry | None, shape: tuple[int, ...]) -> np.ndarray:
@@ -105,7 +108,9 @@ class Semantic(Task):
         return cv2.resize(shown, (shape[1], shape[0]), interpolation=cv2.INTER_NEAREST_EXACT)
 
     def agree(self, reference: np.ndarray, candidate: np.ndarray) -> ExpectedOverlap:
-        maps = [side if self.scale == "classes" else side.argmax(axis=1) for side in (reference, candidate)]
+        maps = [reference, candidate]
+        if self.scale != "classes":
+            maps = [reference.argmax(axis=1), candidate.argmax(axis=1)]
         count = self.classes or int(max(map(np.max, maps))) + 1
         right, labelled = np.zeros((2, count)), np.zeros(count)
         for index, chance in self._probabilities(reference):
@@ -114,8 +119,10 @@ class Semantic(Task):
         return ExpectedOverlap(right, np.stack([np.bincount(each.ravel(), minlength=count) for each in maps]), labelled)
 
     def _probabilities(self, prediction: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        if self.scale == "logits":
+            prediction = softmax(prediction, axis=1)
         if self.scale != "classes":
-            yield from enumerate((softmax(prediction, axis=1) if self.scale == "logits" else prediction).swapaxes(0, 1))
+            yield from enumerate(prediction.swapaxes(0, 1))
             return
         for index in np.unique(prediction).tolist():
             planes = (prediction == index).astype(np.float32)
@@ -130,7 +137,8 @@ class Semantic(Task):
             return None
 
         def at(weights: np.ndarray) -> np.ndarray:
-            hits, pixels, real = (np.tensordot(weights, each, 1) for each in (right, predicted, labelled))
+            hits, pixels = np.tensordot(weights, right, 1), np.tensordot(weights, predicted, 1)
+            real = np.tensordot(weights, labelled, 1)
             expected, given = np.where(pixels[0] > 0, ratio(hits, pixels + real - hits), 0)
             return against_float(np.r_[ratio(given.sum(), expected.sum()), ratio(given, expected)])
 
@@ -151,19 +159,23 @@ class Semantic(Task):
         is_ignored = mask == (USUAL_IGNORE_INDEX if self.ignore_index is None else self.ignore_index)
         truth, given = mask[~is_ignored], found[~is_ignored]
         count = self.classes or len(self.class_names) or MOST_CLASSES
-        if unknown := truth[(truth < 0) | (truth >= count)][:1].tolist():
+        unknown = truth[(truth < 0) | (truth >= count)]
+        if unknown.size:
             raise InputError(
                 f"The mask of {sample.name} holds {unknown[0]}, but the model has {count} classes. Save class indices "
                 f"that count from 0, or give --ignore-index {unknown[0]}."
             )
         return PixelCounts(
-            *(np.bincount(each, minlength=2) for each in (truth[truth == given], given, truth, found[is_ignored]))
+            right=np.bincount(truth[truth == given], minlength=2),
+            predicted=np.bincount(given, minlength=2),
+            labelled=np.bincount(truth, minlength=2),
+            predicted_on_white=np.bincount(found[is_ignored], minlength=2),
         )
 
     def score(
         self, reference: Sequence[PixelCounts], candidate: Sequence[PixelCounts], agreements: Sequence[ExpectedOverlap]
     ) -> Scoring | None:
-        counts = _stacked([each for side in (reference, candidate) for image in side for each in image])
+        counts = _stacked(list(chain(*reference, *candidate)))
         right, predicted, labelled, on_white = np.moveaxis(counts.reshape(2, len(reference), 4, -1), 2, 0)
         notes: tuple[str, ...] = ()
         if self.ignore_index is None and labelled.shape[2] == 2 and on_white.any() and not labelled[..., 1].any():
@@ -173,12 +185,13 @@ class Semantic(Task):
             return None
 
         def at(weights: np.ndarray) -> np.ndarray:
-            hits, given, real = (np.tensordot(weights, each, (0, 1)) for each in (right, predicted, labelled))
+            hits, given = np.tensordot(weights, right, (0, 1)), np.tensordot(weights, predicted, (0, 1))
+            real = np.tensordot(weights, labelled, (0, 1))
             by_class = ratio(hits, given + real - hits)
             mean = ratio(np.nansum(by_class, axis=1), np.isfinite(by_class).sum(axis=1))
             return POINTS * np.column_stack([mean, ratio(hits.sum(axis=1), real.sum(axis=1)), by_class])
 
-        given, real = (each[0].sum(axis=0) / each[0].sum() for each in (predicted, labelled))
+        given, real = predicted[0].sum(axis=0) / predicted[0].sum(), labelled[0].sum(axis=0) / labelled[0].sum()
         chance = POINTS * float(np.nanmean(ratio(given * real, given + real - given * real)))
         measure = Measure(("mIoU", "pixel accuracy"), at, np.count_nonzero(labelled[0], axis=0))
         expected = as_expected(self.estimate(agreements), "mIoU")

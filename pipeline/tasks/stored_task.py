@@ -88,5 +88,9 @@ def task_from_json(values: Mapping[str, Any], class_names: Sequence[str], decode
 
 
 def _fields(held: Any) -> dict[str, Any]:
-    values = {each.name: getattr(held, each.name) for each in dataclasses.fields(held) if each.name not in NOT_STORED}
-    return {name: value for name, value in values.items() if (name, value) not in STORED_IF_SET}
+    values = {}
+    for field in dataclasses.fields(held):
+        value = getattr(held, field.name)
+        if field.name not in NOT_STORED and (field.name, value) not in STORED_IF_SET:
+            values[field.name] = value
+    return values

@@ -130,22 +130,22 @@ class Task:
     def fits(self, output: str, reference: tuple[int, ...], candidate: tuple[int, ...]) -> bool:
         """Returns whether a candidate's output may have this shape."""
         selection = self.selections.get(output)
-        return equal_except_axis(selection.axis if selection and not selection.ranking else None, reference, candidate)
+        if selection and selection.varies_in_length:
+            return equal_except_axis(selection.axis, reference, candidate)
+        return tuple(reference) == tuple(candidate)
 
     def split(self, arrays: Arrays, batch: Batch) -> list[Arrays]:
         """Returns each sample's rows, with the batch axis kept. An array without that axis goes to every sample."""
         if not batch.stacked:
             return [arrays]
-        rows = (len(batch.samples) + batch.padding,)
-        listed = {name for name, selection in self.selections.items() if selection.axis == 0 and not selection.ranking}
-        stacked = {name for name, array in arrays.items() if array.shape[:1] == rows and name not in listed}
-        samples = [
-            {name: array[row : row + 1] if name in stacked else array for name, array in arrays.items()}
-            for row in range(len(batch.samples))
-        ]
-        for name in (arrays.keys() & self.squeezed) - stacked:  # the batch was folded into the next axis
-            for own, part in zip(samples, np.array_split(arrays[name], rows[0]), strict=False):
-                own[name] = part
+        rows = len(batch.samples) + batch.padding
+        samples = [dict(arrays) for _ in batch.samples]
+        for name, array in arrays.items():
+            is_a_list = name in self.selections and self.selections[name].lists_the_batch
+            is_stacked = array.shape[:1] == (rows,) and not is_a_list
+            if is_stacked or name in self.squeezed:  # the batch of a squeezed output is folded into its next axis
+                for own, part in zip(samples, np.array_split(array, rows), strict=False):
+                    own[name] = part
         return samples
 
     def read(self, outputs: Arrays, feed: Arrays) -> Any:
@@ -167,7 +167,7 @@ class Task:
             if name in self.decoded:
                 continue
             selection = self.selections.get(name)
-            is_listed = selection and not selection.ranking
+            is_listed = selection and selection.varies_in_length
             if name in ranked:
                 yield from self._ranked_parts(array, ranked[name])
             elif selection and is_listed and not (selection.is_signal and array.shape == candidate[name].shape):
@@ -177,7 +177,8 @@ class Task:
 
     def _ranked_parts(self, reference: np.ndarray, paired: Paired) -> Iterator[OutputPart]:
         for section, index in cut(self.sections.get(paired.output, ()), reference.shape):
-            first, second = (side[index][paired.counts[index]] for side in (reference, paired.candidate))
+            counts = paired.counts[index]
+            first, second = reference[index][counts], paired.candidate[index][counts]
             discrete = section.discrete or reference.dtype.kind != "f"
             yield OutputPart(paired.output, section.name or ANY_ORDER, first, second, discrete)
         if paired.scores:  # a row that the candidate invents has no partner, and shows only here
@@ -236,6 +237,12 @@ def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
     """Returns probabilities. SciPy has this too, but a device that only serves does not have SciPy."""
     powers = np.exp(logits - logits.max(axis, keepdims=True))
     return powers / powers.sum(axis, keepdims=True)
+
+
+def with_other_class(scores: np.ndarray, scale: str) -> np.ndarray:
+    """Returns a binary model's one score, on axis 1, as the logits or probabilities of its two classes."""
+    other = 1 - scores if scale == "probabilities" else 0 * scores
+    return np.concatenate([other, scores], axis=1)
 
 
 def against_float(retentions: np.ndarray) -> np.ndarray:

@@ -11,12 +11,12 @@ from pipeline.core.options import Compute
 from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.data.sources import open_source
-from pipeline.tasks.recognition.decide import recognize_task
 from pipeline.verify.measure.compare import evaluate
 from tests.graphs import small_cnn
 from tests.quantization.fatal import Fatal
 from tests.quantization.test_search import planted
 from tests.quantizing import Job
+from tests.scenes import task_of
 from tests.views import CPU, HINTS, view
 
 distributed = pytest.importorskip("distributed")
@@ -52,7 +52,7 @@ def test_a_worker_killed_midway_changes_nothing(tmp_path, scheduler):
     assert all(np.array_equal(vars(got)[name], array) for name, array in vars(wanted).items())
 
     reference, candidates = OnnxRunner(model), {"int8": OnnxRunner(load_model(job.quantize(effort="fast").model))}
-    task = recognize_task(model, reference.infer(source.batch(0).feed), HINTS)
+    task = task_of(model, reference.infer(source.batch(0).feed), HINTS)
     survived = evaluate(reference, candidates, Fatal(source, victim, tmp_path / "died again"), task, scheduler)
     assert (tmp_path / "died again").exists()
     assert survived == evaluate(reference, candidates, source, task)

@@ -11,10 +11,10 @@ from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Sample
 from pipeline.data.model.charset import read_charset
 from pipeline.tasks.ctc import Ctc, Spelling
-from pipeline.tasks.recognition.decide import recognize_task
 from pipeline.tasks.stored_task import task_as_json, task_from_json
 from tests.graphs import Net
 from tests.readers import LETTERS, line_reader
+from tests.scenes import task_of
 from tests.views import HINTS, view
 
 SYMBOLS = "-abc "
@@ -125,7 +125,7 @@ def test_a_bad_character_list_is_named(name, content, tmp_path):
 
 def recognized(net, hints=HINTS):
     model = net.model()
-    return recognize_task(model, OnnxRunner(model).infer({"x": np.zeros((1, 3, 8, 80), np.float32)}), hints)
+    return task_of(model, OnnxRunner(model).infer({"x": np.zeros((1, 3, 8, 80), np.float32)}), hints)
 
 
 def test_only_a_character_list_that_fits_proves_the_task(tmp_path):
@@ -145,11 +145,20 @@ def test_only_a_character_list_that_fits_proves_the_task(tmp_path):
         recognized(line_reader(), view(TaskHints, charset=tmp_path / "d.txt"))
 
 
+def test_a_reader_that_declares_no_batch_axis(tmp_path):
+    (tmp_path / "d.txt").write_text("a\nb\nc\n")
+    net = Net()
+    model = net.output(net.op("Squeeze", net.input("x", (1, 6, 4)), net.ints([0])), [6, 4]).model()
+    outputs = {model.output_names[0]: 9 * np.eye(4, dtype=np.float32)[[0, 0, 1, 0, 3, 0]]}
+    task = task_of(model, outputs, view(TaskHints, charset=tmp_path / "d.txt"))
+    assert task.read(outputs, {})[0].text == "ac"
+
+
 @pytest.mark.parametrize(("path", "text"), [([0, 0, 1, 0, 3, 0], "ac"), ([3, 3, 1, 3, 0, 3], "ba")])
 def test_the_scores_show_which_end_is_the_blank(path, text, tmp_path):
     (tmp_path / "d.txt").write_text("a\nb\nc\n")
     net = Net()
     model = net.output(net.op("Identity", net.input("x", (1, 4, 6)))).model()
     outputs = {"identity0_out": 9 * np.eye(4, dtype=np.float32)[path].T[None]}
-    task = recognize_task(model, outputs, view(TaskHints, charset=tmp_path / "d.txt"))
+    task = task_of(model, outputs, view(TaskHints, charset=tmp_path / "d.txt"))
     assert (task.axes, task.scale, task.predict(outputs, {})[0].text) == ("NCT", "logits", text)

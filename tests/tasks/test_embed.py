@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from pipeline.tasks.recognition.decide import recognize_task
 from tests.graphs import Net
-from tests.scenes import compare, numbered
+from tests.scenes import compare, numbered, task_of
 from tests.views import HINTS
 
 
@@ -25,7 +24,7 @@ def test_tokens_are_pooled_over_the_attention_mask():
     model = net.output(net.op("Relu", net.input(shape=(1, 3, 2)), name="last_hidden_state")).model()
     name, feed = model.output_names[0], {"attention_mask": np.array([[1, 1, 0]])}
     first, second = ({name: np.float32([[[3, 0], [0, 4], [padding, 0]]])} for padding in (0, 99))
-    task = recognize_task(model, first, HINTS)
+    task = task_of(model, first, HINTS)
     predictions = task.predict(first, feed), task.predict(second, feed)
     np.testing.assert_allclose(predictions[1].directions, [[0.6, 0.8]])
     (part,) = task.parts(*predictions)

@@ -11,7 +11,7 @@ from pipeline.core.options import GateLimits, ProfileOptions, TaskHints
 from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.data.sources import open_source
-from pipeline.tasks.recognition.clues import find_heads
+from pipeline.tasks.recognition.clues import find_origins
 from pipeline.tasks.recognition.decide import task_for
 from pipeline.verify.engine.engine_checks import EngineChecks, ShapeCheck
 from pipeline.verify.gate.accuracy_checks import accuracy_checks
@@ -66,7 +66,7 @@ def test_forms_of_one_prediction_are_one_head():
     first, second = net.op("Split", both, axis=1, outputs=2)
     chances = net.op("Softmax", first)
     answer = net.op("ArgMax", chances, axis=1)
-    found = find_heads(net.output(chances).output(answer, dtype=np.int64).output(second).model())
+    found = find_origins(net.output(chances).output(answer, dtype=np.int64).output(second).model())
     assert found[chances] == found[answer] != found[second]
 
 

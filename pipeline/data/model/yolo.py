@@ -1,5 +1,7 @@
 """Recognizing a YOLO export from its metadata or, where that was stripped, from its structure."""
 
+import math
+
 import numpy as np
 
 from pipeline.core.engine import Shape
@@ -93,9 +95,14 @@ def _probe_shape(model: Model) -> Shape | None:
     return shape if shape[1] in (1, 3) else None
 
 
+def cell_count(width: int, height: int, strides: tuple[int, ...]) -> int:
+    """Returns the number of cells in a stride pyramid over an input of this size."""
+    return sum(math.ceil(height / stride) * math.ceil(width / stride) for stride in strides)
+
+
 def cell_counts(width: int, height: int) -> set[int]:
     """Returns the number of cells in each usual stride pyramid over an input of this size."""
-    return {sum(-(-height // stride) * -(-width // stride) for stride in strides) for strides in STRIDE_SETS}
+    return {cell_count(width, height, strides) for strides in STRIDE_SETS}
 
 
 def _output_shapes(model: Model, shape: Shape) -> list[Shape]:

@@ -13,6 +13,7 @@ import numpy as np
 from pipeline.core.samples import Geometry
 
 NMS_IOU = 0.7  # Ultralytics' default
+LOWEST_IOU = 0.5  # COCO's, for a match
 CANDIDATES_PER_BOX = 4  # NMS starts with this many candidates for each box wanted; chosen, and affects speed only
 UNIT_SQUARE = np.array([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]])
 
@@ -27,10 +28,21 @@ def to_xywh(boxes: np.ndarray) -> np.ndarray:
     return np.concatenate([boxes[..., :2], sizes(boxes)], axis=-1)
 
 
+def from_xywh(boxes: np.ndarray) -> np.ndarray:
+    """Converts COCO's x, y, width, height to corners."""
+    return np.concatenate([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], axis=-1)
+
+
+def shared_area(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Returns the area of the boxes' intersection, with broadcasting."""
+    near, far = np.maximum(first[..., :2], second[..., :2]), np.minimum(first[..., 2:], second[..., 2:])
+    sides = np.maximum(far - near, 0)
+    return sides[..., 0] * sides[..., 1]
+
+
 def iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Returns the IoU of boxes, with broadcasting. Equal boxes give 1, even empty ones."""
-    near, far = np.maximum(first[..., :2], second[..., :2]), np.minimum(first[..., 2:], second[..., 2:])
-    shared = np.maximum(far - near, 0).prod(axis=-1)
+    shared = shared_area(first, second)
     union = sizes(first).prod(axis=-1) + sizes(second).prod(axis=-1) - shared
     return np.where((first == second).all(axis=-1), 1.0, shared / np.maximum(union, 1e-12))
 

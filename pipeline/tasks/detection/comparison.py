@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.tasks.detection.boxes import sizes
+from pipeline.tasks.detection.boxes import LOWEST_IOU, sizes
 from pipeline.tasks.detection.frames import CONFIDENT, MAX_DETECTIONS, Frame, with_same_classes
 from pipeline.tasks.detection.head import Head
 from pipeline.tasks.detection.layouts.user_decoder import DecoderHead
@@ -14,7 +14,7 @@ from pipeline.tasks.task import OutputPart
 
 MIN_SCORE = 0.02  # chosen: a lower score adds under 1/250 of what a score of 1 adds to the expected AP
 MIN_SHAPE_SCORE = 0.1  # chosen: masks are slow to compare, so weaker detections are compared by their boxes only
-SAME_OBJECT_IOU = 0.5  # COCO's lowest IoU for a match
+SAME_OBJECT_IOU = LOWEST_IOU
 DUPLICATE_IOU = 0.8  # chosen a little above the NMS IoU of 0.7: noise does not take such an overlap across that limit
 # Chosen for an NMS of unknown limits: boxes that overlap so much may suppress each other, and such scores are tied.
 RIVAL_IOU, TIED_SCORES = 0.25, 0.05
@@ -36,6 +36,17 @@ class Objects(NamedTuple):
     is_tie: np.ndarray  # weak, and about as strong in both models: their NMS may have kept different boxes
 
 
+class _Pairs(NamedTuple):
+    """Each object's class and scores, as in `Objects`, and its row in each model's frame."""
+
+    classes: np.ndarray
+    expected: np.ndarray
+    given: np.ndarray
+    rows: np.ndarray
+    others: np.ndarray
+    anchor_spread: np.ndarray
+
+
 def joined(several: Sequence[Objects]) -> Objects:
     """Concatenates the objects of several images."""
     return Objects(*map(np.concatenate, zip(*several, strict=True)))
@@ -46,20 +57,28 @@ def pair_objects(reference: Frame, candidate: Frame, shape: Boxes, own_nms: bool
 
     `own_nms` is for final detections from an NMS whose limits are unknown.
     """
-    paired = (
-        _by_anchor(reference, candidate) if reference.classes is None else _by_overlap(reference, candidate, own_nms)
+    if reference.classes is None:
+        pairs = _by_anchor(reference, candidate)
+    else:
+        pairs = _by_overlap(reference, candidate, own_nms)
+    count, weaker = len(pairs.classes), np.minimum(pairs.expected, pairs.given)
+    in_both, is_strong = weaker > 0, weaker > MIN_SHAPE_SCORE
+    rows, others = pairs.rows[in_both], pairs.others[in_both]
+    box_change, shape_change = np.zeros((2, count), np.float32)
+    box_change[in_both] = Boxes().change(reference, rows, candidate, others)
+    shape_change[is_strong] = shape.change(reference, pairs.rows[is_strong], candidate, pairs.others[is_strong])
+    boxes, box_shift = reference.boxes[rows], np.zeros((count, 4), np.float32)
+    box_shift[in_both] = (candidate.boxes[others] - boxes) / np.tile(sizes(boxes).clip(1), 2)
+    return Objects(
+        classes=pairs.classes.astype(np.int32),
+        expected=pairs.expected.clip(0, 1).astype(np.float32),
+        given=pairs.given.clip(0, 1).astype(np.float32),
+        box_change=box_change,
+        shape_change=shape_change,
+        anchor_spread=pairs.anchor_spread.astype(np.float32),
+        box_shift=box_shift,
+        is_tie=own_nms & in_both & _are_tied(pairs.expected, pairs.given, weak_below(reference)),
     )
-    classes, expected, given, rows, others, anchor_spread = paired
-    changes = np.zeros((2, len(classes)), np.float32)
-    weaker = np.minimum(expected, given)
-    for change, kind, wanted in zip(changes, (Boxes(), shape), (weaker > 0, weaker > MIN_SHAPE_SCORE), strict=True):
-        change[wanted] = kind.change(reference, rows[wanted], candidate, others[wanted])
-    scores = np.clip([expected, given], 0, 1).astype(np.float32)
-    shifts, boxes = np.zeros((len(classes), 4), np.float32), reference.boxes[rows[weaker > 0]]
-    shifts[weaker > 0] = (candidate.boxes[others[weaker > 0]] - boxes) / np.tile(sizes(boxes).clip(1), 2)
-    is_tie = own_nms & (weaker > 0) & _are_tied(expected, given, weak_below(reference))
-    spread = anchor_spread.astype(np.float32)
-    return Objects(classes.astype(np.int32), scores[0], scores[1], changes[0], changes[1], spread, shifts, is_tie)
 
 
 def weak_below(frame: Frame) -> float:
@@ -67,7 +86,7 @@ def weak_below(frame: Frame) -> float:
     return max(WEAK_SCORE, WEAK_SHARE * float(frame.best.max(initial=0)))
 
 
-def _by_anchor(reference: Frame, candidate: Frame) -> tuple[np.ndarray, ...]:
+def _by_anchor(reference: Frame, candidate: Frame) -> _Pairs:
     """Groups dense anchors into objects by the float model's boxes, and scores each by a model's best anchor.
 
     The shapes compared are those of one anchor, the candidate's best, so it does not matter which one NMS would keep.
@@ -87,26 +106,30 @@ def _by_anchor(reference: Frame, candidate: Frame) -> tuple[np.ndarray, ...]:
     by_given = np.lexsort((-given, group))
     best = by_given[np.unique(group[by_given], return_index=True)[1]]
     apart = 1 - reference.overlaps(rows, reference, rows[group])
-    scatter, votes = (np.bincount(group, expected * each)[group[best]] for each in (np.square(apart), apart > 0))
+    scatter = np.bincount(group, expected * np.square(apart))[group[best]]
+    votes = np.bincount(group, expected * (apart > 0))[group[best]]
     anchor_spread = np.sqrt(scatter / np.maximum(votes, MIN_SCORE))
-    return classes[best], expected[group[best]], given[best], rows[best], rows[best], anchor_spread
+    return _Pairs(classes[best], expected[group[best]], given[best], rows[best], rows[best], anchor_spread)
 
 
 def _groups(frame: Frame, rows: np.ndarray, classes: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """Returns each box's group: the kept box of its class, ranked no lower, that it overlaps most."""
     group = np.arange(len(rows))
-    for index in np.unique(classes[kept]):
-        members, leaders = np.flatnonzero(classes == index), kept[classes[kept] == index]
+    # A box that NMS kept overlaps no better one by much, so it leads its own group.
+    suppressed = np.delete(group, kept)
+    for index in np.unique(classes[suppressed]):
+        members, leaders = suppressed[classes[suppressed] == index], kept[classes[kept] == index]
         overlaps = frame.overlaps(rows[members, None], frame, rows[None, leaders]) * (leaders <= members[:, None])
         group[members] = np.where(overlaps.any(axis=1), leaders[overlaps.argmax(axis=1)], members)
     return group
 
 
-def _by_overlap(reference: Frame, candidate: Frame, own_nms: bool) -> tuple[np.ndarray, ...]:
+def _by_overlap(reference: Frame, candidate: Frame, own_nms: bool) -> _Pairs:
     """Pairs final detections one to one by IoU, within each class."""
     from scipy.optimize import linear_sum_assignment
 
-    first, second = (frame.detections(MIN_SCORE).take(slice(MAX_DETECTIONS)) for frame in (reference, candidate))
+    first = reference.detections(MIN_SCORE, limit=MAX_DETECTIONS)
+    second = candidate.detections(MIN_SCORE, limit=MAX_DETECTIONS)
     overlaps = reference.overlaps(first.rows[:, None], candidate, second.rows[None])
     overlaps *= first.classes[:, None] == second.classes
     are_rivals = overlaps >= RIVAL_IOU
@@ -124,7 +147,7 @@ def _by_overlap(reference: Frame, candidate: Frame, own_nms: bool) -> tuple[np.n
         lost &= ~_may_have_given_way(first.scores, second.scores, are_rivals, weak)
         spurious &= ~_may_have_given_way(second.scores, first.scores, are_rivals.T, weak)
     none, unseen = np.zeros(lost.sum(), int), np.zeros(spurious.sum(), int)
-    return (
+    return _Pairs(
         np.r_[first.classes[left], first.classes[lost], second.classes[spurious]],
         np.r_[first.scores[left], first.scores[lost], unseen],
         np.r_[second.scores[right], none, second.scores[spurious]],
@@ -188,9 +211,9 @@ def row_parts(
 
 def _confident(frame: Frame) -> np.ndarray:
     """Returns the rows whose boxes are compared: the confident ones or, if all anchors are background, the best."""
-    floor = CONFIDENT if frame.classes is not None else min(CONFIDENT, frame.best.max(initial=0) / 2)
-    rows = np.flatnonzero(frame.best >= floor)
-    return rows if frame.classes is None else rows[:MAX_DETECTIONS]
+    if frame.classes is not None:
+        return np.flatnonzero(frame.best >= CONFIDENT)[:MAX_DETECTIONS]
+    return np.flatnonzero(frame.best >= min(CONFIDENT, frame.best.max(initial=0) / 2))
 
 
 def _ranked_scores(*frames: Frame) -> np.ndarray:

@@ -30,7 +30,7 @@ from pipeline.tasks.task import (
 )
 
 MAX_SHOWN_BOXES = 50  # chosen: more boxes would cover the report's thumbnail
-LEAST_AT_STAKE = 0.75  # chosen: what one object at a score of 0.77 adds. Less may be lost by chance
+MIN_TOTAL_AP = 0.75  # chosen: what one object at a score of 0.77 adds. Less may be lost by chance
 BOX_METRIC = "box mAP50-95"  # the second metric, where the first is of masks or keypoints
 AT_50, AT_75 = 0, 5  # indices of IoU 0.5 and 0.75 among COCO's thresholds
 
@@ -100,9 +100,9 @@ class Detect(Task):
         return float(losses(agreement, self.shape).sum())
 
     def share_lost(self, agreement: Objects) -> float:
-        at_stake = float(ap_contributions(agreement).sum())
+        total = float(ap_contributions(agreement).sum())
         lost = losses(agreement, self.shape)[~agreement.is_tie]
-        return float(lost.sum()) / max(at_stake, LEAST_AT_STAKE)
+        return float(lost.sum()) / max(total, MIN_TOTAL_AP)
 
     def estimate(self, agreements: Sequence[Objects]) -> Scoring | None:
         return ObjectTable(agreements, self._final, self.has_queries).estimate(self.shape, self.conf)
@@ -138,51 +138,47 @@ class Detect(Task):
         candidate: Sequence[DetectionMatches],
         agreements: Sequence[Objects],
     ) -> Scoring:
-        sides = (reference, candidate)
-        highest = (np.r_[each.boxes.classes, each.boxes.truths].max(initial=0) for side in sides for each in side)
-        classes = self.classes or int(max(highest)) + 1
-        boxes = [WeightedAp([each.boxes for each in side], classes) for side in sides]
-        at_conf = self._at_confidence(boxes, agreements)
+        box_matches = [each.boxes for each in reference], [each.boxes for each in candidate]
+        classes = self.classes or _class_count([*box_matches[0], *box_matches[1]])
+        box_ap = _curves(box_matches, classes)
+        at_conf = self._at_confidence(box_ap, agreements)
         of_boxes = [each._replace(shape_change=each.box_change) for each in agreements]
         table = ObjectTable(of_boxes, self._final, self.has_queries)
         box_estimate = table.estimate(Boxes(), self.conf)
-        if not any(each.shapes and len(each.shapes.truths) for each in reference):
-            note = f"The labels allow no {self.shape.metric}, so the metric is that of the boxes."
-            partial = self.shape != Boxes()
-            return Scoring(
-                _mean_ap({"mAP": boxes}),
-                at_conf,
-                notes=(note,) if partial else (),
-                partial=partial,
-                expected=as_expected(box_estimate, "mAP50-95"),
-                pooled=self._pooled([[each.boxes for each in side] for side in sides], of_boxes, Boxes()),
-                model_error=table.model_error,
-            )
-        matches = [[each.shapes for each in side if each.shapes] for side in sides]
-        shapes = [WeightedAp(side, classes) for side in matches]
-        metrics = _mean_ap({self.shape.metric: shapes, "box mAP": boxes})
-        expected = as_expected(self.estimate(agreements), metrics.names[0]) + as_expected(box_estimate, BOX_METRIC)
-        pooled = self._pooled(matches, agreements, self.shape)
-        return Scoring(metrics, at_conf, expected=expected, pooled=pooled, model_error=table.model_error)
+        shape_matches = _shape_matches(reference), _shape_matches(candidate)
+        if any(len(image.truths) for image in shape_matches[0]):
+            metrics = _mean_ap({self.shape.metric: _curves(shape_matches, classes), "box mAP": box_ap})
+            expected = as_expected(self.estimate(agreements), metrics.names[0]) + as_expected(box_estimate, BOX_METRIC)
+            pooled = self._pooled(shape_matches, agreements, self.shape)
+            return Scoring(metrics, at_conf, expected=expected, pooled=pooled, model_error=table.model_error)
+        scoring = Scoring(
+            _mean_ap({"mAP": box_ap}),
+            at_conf,
+            expected=as_expected(box_estimate, "mAP50-95"),
+            pooled=self._pooled(box_matches, of_boxes, Boxes()),
+            model_error=table.model_error,
+        )
+        if self.shape == Boxes():
+            return scoring
+        note = f"The labels allow no {self.shape.metric}, so the metric is that of the boxes."
+        return replace(scoring, notes=(note,), partial=True)
 
     def _pooled(
-        self, sides: list[list[Matches]], agreements: Sequence[Objects], shape: Boxes
+        self, sides: Sequence[list[Matches]], agreements: Sequence[Objects], shape: Boxes
     ) -> tuple[Measure, Measure] | None:
         """Returns the AP of all classes as one, and its estimate. Rare classes make most of mAP's chance."""
-        if len({index for image in sides[0] for index in image.truths.tolist()}) < 2:
+        if len(np.unique(np.concatenate([image.truths for image in sides[0]]))) < 2:
             return None
         as_one = [each._replace(classes=0 * each.classes) for each in agreements]
         estimate = ObjectTable(as_one, self._final, self.has_queries).estimate(shape, self.conf)
         if estimate is None:
             return None
-        curves = [
-            WeightedAp([image._replace(classes=0 * image.classes, truths=0 * image.truths) for image in side], 1)
-            for side in sides
-        ]
-        measured = Measure(
-            ("AP",), lambda weights: POINTS * np.array([[each.table(weights).mean()] for each in curves])
-        )
-        return measured, as_expected(estimate, "AP")[0]
+        first, second = _curves([list(map(_as_one_class, side)) for side in sides], 1)
+
+        def at(weights: np.ndarray) -> np.ndarray:
+            return POINTS * np.array([[first.table(weights).mean()], [second.table(weights).mean()]])
+
+        return Measure(("AP",), at), as_expected(estimate, "AP")[0]
 
     def _at_confidence(self, sides: list[WeightedAp], agreements: Sequence[Objects]) -> AtConfidence:
         counts = np.stack([side.counts(self.conf, len(agreements)) for side in sides], axis=1)
@@ -202,19 +198,40 @@ class Detect(Task):
         return view
 
 
+def _class_count(images: Sequence[Matches]) -> int:
+    return 1 + max(int(np.append(image.classes, image.truths).max(initial=0)) for image in images)
+
+
+def _shape_matches(images: Sequence[DetectionMatches]) -> list[Matches]:
+    return [image.shapes for image in images if image.shapes]
+
+
+def _as_one_class(image: Matches) -> Matches:
+    return image._replace(classes=np.zeros_like(image.classes), truths=np.zeros_like(image.truths))
+
+
+def _curves(sides: Sequence[list[Matches]], classes: int) -> list[WeightedAp]:
+    return [WeightedAp(side, classes) for side in sides]
+
+
 def _mean_ap(kinds: dict[str, list[WeightedAp]]) -> Measure:
     """Returns mAP50-95, mAP50 and mAP75 of each kind, given as [reference, candidate]. The first kind is the metric."""
-    sides = list(zip(*kinds.values(), strict=True))
-    first = sides[0][0]
-    return Measure(
-        tuple(f"{name}{overlaps}" for name in kinds for overlaps in ("50-95", "50", "75")),
-        lambda weights: np.stack([_figures([each.table(weights) for each in side]) for side in sides]),
-        np.bincount(first.matches.truths, minlength=first.classes),
-    )
+    reference, candidate = zip(*kinds.values(), strict=True)
+    names = []
+    for kind in kinds:
+        names += [f"{kind}50-95", f"{kind}50", f"{kind}75"]
+
+    def at(weights: np.ndarray) -> np.ndarray:
+        return np.stack([_figures(reference, weights), _figures(candidate, weights)])
+
+    return Measure(tuple(names), at, np.bincount(reference[0].matches.truths, minlength=reference[0].classes))
 
 
-def _figures(tables: list[np.ndarray]) -> np.ndarray:
-    """Returns the three mAPs of each table, then the per-class AP of the first."""
-    chosen = [part for table in tables for part in (table, table[AT_50], table[AT_75])]
-    means = ratio(np.array([np.nansum(part) for part in chosen]), [np.isfinite(part).sum() for part in chosen])
-    return POINTS * np.r_[means, tables[0].mean(axis=0)]
+def _figures(kinds: Sequence[WeightedAp], weights: np.ndarray) -> np.ndarray:
+    """Returns the three mAPs of each kind, then the per-class AP of the first."""
+    tables = [kind.table(weights) for kind in kinds]
+    means = []
+    for table in tables:
+        for part in (table, table[AT_50], table[AT_75]):
+            means.append(ratio(np.nansum(part), np.isfinite(part).sum()))
+    return POINTS * np.append(means, tables[0].mean(axis=0))

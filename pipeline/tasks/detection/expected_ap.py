@@ -63,9 +63,9 @@ class ObjectTable:
         self.model_error = QUERY_MODEL_ERROR if queries else USUAL_MODEL_ERROR
         self.sample_of = sample_indices([len(each.classes) for each in samples])
         self._samples, self._raw = len(samples), joined(samples)
-        self.objects = (
-            _with_capped_changes(_with_ties_as_usual(_with_threshold_scores(self._raw))) if final else self._raw
-        )
+        self.objects = self._raw
+        if final:
+            self.objects = _with_capped_changes(_with_ties_as_usual(_with_threshold_scores(self._raw)))
 
     def estimate(self, shape: Boxes, conf: float) -> Scoring | None:
         """Estimates the share of mAP50-95 kept, or returns None if the float model detects almost nothing."""
@@ -77,19 +77,17 @@ class ObjectTable:
 
         def at(weights: np.ndarray) -> np.ndarray:
             weight = weights[self.sample_of]
-            real, class_total, class_loss = (
-                np.bincount(classes, weight * each) for each in (expected, contributions, lost)
-            )
+            real = np.bincount(classes, weight * expected)
+            class_total = np.bincount(classes, weight * contributions)
+            class_loss = np.bincount(classes, weight * lost)
             # A class's AP is over its real objects. With less than one expected, the class may not occur at all.
             scale = np.maximum(real, 1)
-            share = np.r_[
-                ratio((class_loss / scale).sum(), (class_total / scale).sum()), ratio(class_loss, class_total)
-            ]
+            overall = ratio((class_loss / scale).sum(), (class_total / scale).sum())
+            share = np.append(overall, ratio(class_loss, class_total))
             loss = share * _counted(share, SMALL_LOSS_FACTOR, 1)
             if self._queries:
-                loss[0] = min(
-                    loss[0], share[0] * _counted(share[0], QUERY_LOSS_FACTOR, QUERY_LOSS_EXPONENT) + systematic
-                )
+                of_queries = share[0] * _counted(share[0], QUERY_LOSS_FACTOR, QUERY_LOSS_EXPONENT) + systematic
+                loss[0] = min(loss[0], of_queries)
             return against_float(1 - loss)
 
         support = np.bincount(classes, expected >= conf).astype(int)
@@ -151,7 +149,8 @@ def _with_threshold_scores(objects: Objects) -> Objects:
     threshold = min(seen.min(initial=1), MAX_GRAPH_THRESHOLD)
     stronger = np.maximum(objects.expected, objects.given)
     stand_in = np.where(stronger < threshold + THRESHOLD_MARGIN, np.minimum(stronger, threshold), 0)
-    expected, given = (np.where(scores > 0, scores, stand_in) for scores in (objects.expected, objects.given))
+    expected = np.where(objects.expected > 0, objects.expected, stand_in)
+    given = np.where(objects.given > 0, objects.given, stand_in)
     return objects._replace(expected=expected, given=given)
 
 
@@ -164,8 +163,8 @@ def _with_ties_as_usual(objects: Objects) -> Objects:
         return objects
     weaker = np.minimum(objects.expected, objects.given)
     is_strong = (weaker >= WEAK_SCORE) & ~objects.is_tie
-    is_telling = is_strong if is_strong.any() else weaker > 0
-    usual = np.minimum(objects.box_change, MAX_OVER_MEDIAN * np.median(objects.box_change[is_telling]))
+    is_typical = is_strong if is_strong.any() else weaker > 0
+    usual = np.minimum(objects.box_change, MAX_OVER_MEDIAN * np.median(objects.box_change[is_typical]))
     change = np.where(objects.is_tie, usual, objects.box_change)
     return objects._replace(box_change=change, shape_change=change)
 

@@ -46,7 +46,10 @@ class Frame:
     @cached_property
     def best(self) -> np.ndarray:
         """The highest score of each row."""
-        return self.scores.max(axis=1) if self.classes is None else self.scores
+        if self.classes is not None:
+            return self.scores
+        # Along a short last axis, NumPy's argmax is quicker than its max.
+        return self.scores[np.arange(len(self.scores)), self.scores.argmax(axis=1)]
 
     def detections(
         self, floor: float, overlap: float = NMS_IOU, limit: int | None = None, wanted: Sequence[int] | None = None

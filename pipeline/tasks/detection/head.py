@@ -127,7 +127,8 @@ class Head(ABC):
 
     def frames(self, outputs: Arrays, input_size: Size) -> list[Frame]:
         """Decodes a batch's outputs into one frame for each image."""
-        outputs = outputs if self.batched else with_batch_axis(outputs)
+        if not self.batched:
+            outputs = with_batch_axis(outputs)
         tables = {name: np.asarray(array, np.float32) for name, array in self.tables(outputs, input_size).items()}
         ranks = tuple((name, array.ndim) for name, array in tables.items())
         decoded = _decoder(self, ranks, input_size).infer(tables)
@@ -146,8 +147,9 @@ class Head(ABC):
         """Returns the frame of one image's rows."""
         boxes = rows["boxes"]
         extras = rows.get("extras", boxes[:, :0])
-        oriented = np.column_stack([boxes, extras]) if self.oriented else None
-        if oriented is not None:
+        oriented = None
+        if self.oriented:
+            oriented = np.column_stack([boxes, extras])
             boxes = upright_around(oriented)
         return Frame(boxes, rows["scores"], rows.get("classes"), extras, prototypes, input_size, oriented, needs_nms)
 

@@ -1,6 +1,7 @@
 """What a detector says of an object's extent: a box, a mask or keypoints."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -8,7 +9,19 @@ import cv2
 import numpy as np
 
 from pipeline.core.samples import Geometry, Instance, Sample
-from pipeline.tasks.detection.boxes import around_points, corner_points, iou, sizes, to_original, within_image
+from pipeline.tasks.detection.boxes import (
+    LOWEST_IOU,
+    around_points,
+    corner_points,
+    from_xywh,
+    iou,
+    oriented_iou,
+    shared_area,
+    sizes,
+    to_original,
+    to_xywh,
+    within_image,
+)
 from pipeline.tasks.detection.frames import MAX_DETECTIONS, Frame
 
 # Published with the COCO keypoint task; here in thousandths.
@@ -26,7 +39,6 @@ class Boxes:
     """
 
     task: ClassVar[str] = "detect"
-    iou_type: ClassVar[str] = "bbox"
     metric: ClassVar[str] = "mAP"
     extras: ClassVar[str] = "extras"
     typical_error: ClassVar[float] = 0.15
@@ -42,26 +54,29 @@ class Boxes:
 
     def quality(self, change: np.ndarray, anchor_spread: np.ndarray) -> np.ndarray:
         """Returns the share of an object's AP that survives the change. `anchor_spread` adds to float's error."""
-        added = self.added_error(
-            change.astype(np.float64), np.hypot(self.typical_error, anchor_spread.astype(np.float64))
-        )
+        own = np.hypot(self.typical_error, anchor_spread.astype(np.float64))
+        added = self.added_error(change.astype(np.float64), own)
         return np.clip(1 - added / (0.5 - self.typical_error), 0, 1)
 
     def comparable(self, frame: Frame, rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
         """Returns the extras in a form whose SQNR is meaningful."""
         return frame.extras[rows]
 
-    def truth(self, instance: Instance) -> dict[str, Any]:
-        """Returns the shape's fields of a COCO annotation."""
-        return {}
+    def is_crowd(self, label: Instance) -> bool:
+        """Returns whether any number of detections may match the label. One that lacks this shape counts as such."""
+        return label.crowd
 
-    def found(self, frame: Frame, rows: np.ndarray, sample: Sample) -> list[dict[str, Any]]:
-        """Returns the shape's fields of a COCO result, for each row."""
-        return [{} for _ in rows]
+    def is_ignored(self, label: Instance) -> bool:
+        """Returns whether a detection that matches the label is neither right nor wrong."""
+        return self.is_crowd(label)
 
-    def settings(self) -> dict[str, Any]:
-        """Returns the shape's arguments for the COCO evaluator."""
-        return {}
+    def label_overlaps(self, frame: Frame, rows: np.ndarray, labels: Sequence[Instance], sample: Sample) -> np.ndarray:
+        """Returns COCO's overlap of each row with each label, in the original image, as [rows, labels]."""
+        from faster_coco_eval import mask  # a device that only serves does not have it
+
+        boxes = to_xywh(within_image(frame.boxes[rows], sample.geometry))
+        labelled = np.array([label.box for label in labels], np.float64)
+        return np.asarray(mask.iou(boxes, labelled, list(map(self.is_crowd, labels))))
 
 
 @dataclass(frozen=True)
@@ -69,7 +84,6 @@ class Masks(Boxes):
     """Instance masks, made from coefficients and prototypes."""
 
     task = "segment"
-    iou_type = "segm"
     metric = "mask mAP"
     extras = "mask coefficients"
     typical_error = 0.2
@@ -79,22 +93,30 @@ class Masks(Boxes):
         changes = np.zeros(len(rows))
         for index, (row, other) in enumerate(zip(rows, others, strict=True)):
             window = _window(reference, row)
-            first, second = (np.tanh(_logits(*side, window) / 2) + 1 for side in ((reference, row), (candidate, other)))
+            first = np.tanh(_logits(reference, row, window) / 2) + 1
+            second = np.tanh(_logits(candidate, other, window) / 2) + 1
             changes[index] = np.abs(first - second).sum() / max(np.maximum(first, second).sum(), 1)
         return changes
 
-    def truth(self, instance: Instance) -> dict[str, Any]:
-        if instance.segmentation:
-            shape = instance.segmentation
-            return {"segmentation": dict(shape) if isinstance(shape, dict) else [list(ring) for ring in shape]}
-        x, y, width, height = instance.box  # an object without a mask is ignored, as a crowd region
-        return {"segmentation": [[x, y, x + width, y, x + width, y + height, x, y + height]], "iscrowd": 1}
+    def is_crowd(self, label: Instance) -> bool:
+        return label.crowd or not label.segmentation
 
-    def found(self, frame: Frame, rows: np.ndarray, sample: Sample) -> list[dict[str, Any]]:
-        from faster_coco_eval.core.mask import encode
+    def label_overlaps(self, frame: Frame, rows: np.ndarray, labels: Sequence[Instance], sample: Sample) -> np.ndarray:
+        """Returns mask IoU. It is left 0 for a row whose box shows that it can match no label."""
+        from faster_coco_eval import mask
 
-        masks = (MaskPatch.of(frame, row, sample.geometry).full("F") for row in rows)
-        return [{"segmentation": encode(mask.view(np.uint8))} for mask in masks]
+        width, height = sample.geometry.original_size if sample.geometry else frame.input_size
+        labelled = [mask.segmToRle(_outline(label), width, height) for label in labels]
+        crowd = list(map(self.is_crowd, labels))
+        # Drawing a mask is slow. It lies within its box, to a pixel.
+        boxes = within_image(frame.boxes[rows], sample.geometry) + np.array([-1, -1, 1, 1])
+        most_shared = shared_area(boxes[:, None], from_xywh(mask.toBbox(labelled)))
+        needed = np.where(crowd, 0, LOWEST_IOU * mask.area(labelled))
+        overlaps = np.zeros((len(rows), len(labels)))
+        for at in np.flatnonzero((most_shared > needed).any(axis=1)):
+            pixels = MaskPatch.of(frame, rows[at], sample.geometry).full("F")
+            overlaps[at] = mask.iou([mask.encode(pixels.view(np.uint8))], labelled, crowd)[0]
+        return overlaps
 
 
 @dataclass(frozen=True)
@@ -108,14 +130,12 @@ class OrientedBoxes(Boxes):
     def change(self, reference: Frame, rows: np.ndarray, candidate: Frame, others: np.ndarray) -> np.ndarray:
         return 1 - reference.overlaps(rows, candidate, others)
 
-    def truth(self, instance: Instance) -> dict[str, Any]:
-        if isinstance(instance.segmentation, list):
-            return {"oriented": around_points(np.concatenate(instance.segmentation))}
-        x, y, width, height = instance.box  # an object without corners is ignored
-        return {"oriented": np.array([x + width / 2, y + height / 2, width, height, 0]), "iscrowd": 1}
+    def is_crowd(self, label: Instance) -> bool:
+        return label.crowd or not isinstance(label.segmentation, list)
 
-    def found(self, frame: Frame, rows: np.ndarray, sample: Sample) -> list[dict[str, Any]]:
-        return [{"oriented": around_points(points)} for points in self.outlines(frame, rows, sample.geometry)]
+    def label_overlaps(self, frame: Frame, rows: np.ndarray, labels: Sequence[Instance], sample: Sample) -> np.ndarray:
+        found = np.array(list(map(around_points, self.outlines(frame, rows, sample.geometry))))
+        return oriented_iou(found[:, None], np.array(list(map(_oriented_box, labels))))
 
     def outlines(self, frame: Frame, rows: np.ndarray, geometry: Geometry | None) -> np.ndarray:
         """Returns the four corners of each box in the original image."""
@@ -131,7 +151,6 @@ class Keypoints(Boxes):
     dimensions: int  # 3 with a visibility
 
     task = "pose"
-    iou_type = "keypoints"
     metric = "keypoint mAP"
     extras = "keypoints"
     typical_error = 0.2
@@ -140,8 +159,9 @@ class Keypoints(Boxes):
     @property
     def sigmas(self) -> np.ndarray:
         """The OKS sigmas: COCO's for 17 points, and otherwise 1 / their number."""
-        coco = self.points == len(COCO_SIGMAS)
-        return np.array(COCO_SIGMAS) / 1000 if coco else np.full(self.points, 1 / self.points)
+        if self.points == len(COCO_SIGMAS):
+            return np.array(COCO_SIGMAS) / 1000
+        return np.full(self.points, 1 / self.points)
 
     def change(self, reference: Frame, rows: np.ndarray, candidate: Frame, others: np.ndarray) -> np.ndarray:
         """Returns 1 - OKS, weighted by the float model's visibilities."""
@@ -162,12 +182,25 @@ class Keypoints(Boxes):
         """Returns the visibility of each keypoint in these rows."""
         return self._points(frame, rows)[..., 2:]
 
-    def truth(self, instance: Instance) -> dict[str, Any]:
-        points = list(instance.keypoints or [0.0] * 3 * self.points)
-        return {"keypoints": points, "num_keypoints": sum(seen > 0 for seen in points[2::3])}
+    def is_ignored(self, label: Instance) -> bool:
+        return label.crowd or not any(seen > 0 for seen in (label.keypoints or ())[2::3])
 
-    def found(self, frame: Frame, rows: np.ndarray, sample: Sample) -> list[dict[str, Any]]:
-        return [{"keypoints": each.ravel().tolist()} for each in self.in_original(frame, rows, sample.geometry)]
+    def label_overlaps(self, frame: Frame, rows: np.ndarray, labels: Sequence[Instance], sample: Sample) -> np.ndarray:
+        found = self.in_original(frame, rows, sample.geometry)[..., :2]
+        return np.column_stack([self._similarity(found, label) for label in labels])
+
+    def _similarity(self, found: np.ndarray, label: Instance) -> np.ndarray:
+        """Returns COCO's OKS. For a label without keypoints, it measures from a box three times the size."""
+        points = np.reshape(label.keypoints or [0.0] * 3 * self.points, (-1, 3))
+        is_labelled = points[:, 2] > 0
+        if is_labelled.any():
+            offsets = found - points[:, :2]
+        else:
+            corner, size = np.reshape(label.box, (2, 2))
+            offsets = found - found.clip(corner - size, corner + 2 * size)
+            is_labelled[:] = True
+        errors = np.square(offsets).sum(axis=2) / np.square(2 * self.sigmas) / (label.area + np.spacing(1)) / 2
+        return np.exp(-errors[:, is_labelled]).mean(axis=1)
 
     def in_original(self, frame: Frame, rows: np.ndarray, geometry: Geometry | None) -> np.ndarray:
         """Returns [rows, points, 3]: x and y in the original image, and the visibility, which is 1 if there is none."""
@@ -175,11 +208,23 @@ class Keypoints(Boxes):
         seen = self.visibility(frame, rows) if self.dimensions == 3 else np.ones_like(points[..., :1])
         return np.concatenate([points, seen], axis=2)
 
-    def settings(self) -> dict[str, Any]:
-        return {"kpt_oks_sigmas": self.sigmas.tolist()}
-
     def _points(self, frame: Frame, rows: np.ndarray) -> np.ndarray:
         return frame.extras[rows].reshape(len(rows), self.points, self.dimensions).astype(np.float64)
+
+
+def _outline(label: Instance) -> Any:
+    """Returns the label's polygons or run lengths, or else its box as a polygon."""
+    if label.segmentation:
+        return label.segmentation
+    x, y, width, height = label.box
+    return [[x, y, x + width, y, x + width, y + height, x, y + height]]
+
+
+def _oriented_box(label: Instance) -> np.ndarray:
+    if isinstance(label.segmentation, list):
+        return around_points(np.concatenate(label.segmentation))
+    x, y, width, height = label.box
+    return np.array([x + width / 2, y + height / 2, width, height, 0])
 
 
 def _cells_per_pixel(frame: Frame) -> np.ndarray:
@@ -192,7 +237,8 @@ def _window(frame: Frame, row: int, margin: int = 0) -> tuple[slice, slice]:
     assert frame.prototypes is not None
     spans = []
     for axis, cells in enumerate(frame.prototypes.shape[:0:-1]):
-        near, far = (float(frame.boxes[row, at]) * (cells / frame.input_size[axis]) for at in (axis, axis + 2))
+        scale = cells / frame.input_size[axis]
+        near, far = float(frame.boxes[row, axis]) * scale, float(frame.boxes[row, axis + 2]) * scale
         start = min(max(math.floor(near) - margin, 0), cells - 1)
         spans.append(slice(start, min(max(math.ceil(far) + margin, start + 1), cells)))
     return spans[1], spans[0]

@@ -74,10 +74,7 @@ def _rows_of(shape: tuple[int, ...], selection: Selection) -> _Rows | None:
 
 
 def _paired(group: dict[str, _Rows], reference: Arrays, candidate: Arrays) -> Iterator[Paired]:
-    first, second = (
-        np.concatenate([rows.table(side[name]) for name, rows in group.items()], axis=2, dtype=np.float64)
-        for side in (reference, candidate)
-    )
+    first, second = _as_one_table(group, reference), _as_one_table(group, candidate)
     is_whole = (first == np.rint(first)).all(axis=(0, 1))
     partners, distances = _nearest(first, second, np.flatnonzero(is_whole)[:MOST_KEYS])
     column = _score_column(first, is_whole)
@@ -93,6 +90,10 @@ def _paired(group: dict[str, _Rows], reference: Arrays, candidate: Arrays) -> It
             scores = first[..., column], second[..., column]
         start += table.shape[2]
         yield Paired(name, rows.array(table), rows.array(np.broadcast_to(counts[..., None], table.shape)), scores)
+
+
+def _as_one_table(group: dict[str, _Rows], outputs: Arrays) -> np.ndarray:
+    return np.concatenate([rows.table(outputs[name]) for name, rows in group.items()], axis=2, dtype=np.float64)
 
 
 def _nearest(first: np.ndarray, second: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

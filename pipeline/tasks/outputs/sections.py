@@ -34,8 +34,9 @@ def find_sections(model: Model) -> dict[str, tuple[Section, ...]]:
 def cut(sections: Sequence[Section], shape: tuple[int, ...]) -> Iterator[tuple[Section, Any]]:
     """Returns each section with its index into an array of this shape, or the whole array if they don't fit it."""
     indices = [_index(section, shape) for section in sections]
-    fitting = sections and all(index is not None for index in indices)
-    return zip(sections, indices, strict=True) if fitting else iter([(Section(), ...)])
+    if not sections or None in indices:
+        return iter([(Section(), ...)])
+    return zip(sections, indices, strict=True)
 
 
 def _sections(model: Model, tensor: str, depth: int) -> list[Section]:
@@ -52,11 +53,19 @@ def _sections(model: Model, tensor: str, depth: int) -> list[Section]:
 
 def _concat_sections(model: Model, inputs: list[str], axis: int, depth: int) -> list[Section]:
     """Returns the sections of a Concat, or none if over one input has an unknown size."""
-    shapes = [model.specs[name].shape for name in inputs]
-    dims = [shape[axis] if shape else None for shape in shapes]
-    sizes = tuple(dim if isinstance(dim, int) else None for dim in dims)
+    sizes: list[int | None] = []
+    for name in inputs:
+        shape = model.specs[name].shape
+        dim = shape[axis] if shape else None
+        sizes.append(dim if isinstance(dim, int) else None)
     if sizes.count(None) > 1 or len(inputs) < 2:
         return []
+    found = []
+    for place, name in enumerate(inputs):
+        # Only the first of a repeated input is split further, or a chain of doublings would give 2**depth parts.
+        for inner in _sections(model, name, depth if inputs.index(name) == place else 0):
+            found.append(replace(inner, name=inner.name or name, steps=((axis, tuple(sizes), place), *inner.steps)))
+    return found
     # Only the first of a repeated input is split further, or a chain of doublings would give 2**depth parts.
     return [
         replace(inner, name=inner.name or name, steps=((axis, sizes, place), *inner.steps))
@@ -71,15 +80,18 @@ def _transposed(section: Section, order: list[int]) -> Section:
 
 
 def _holds_integers(model: Model, tensor: str) -> bool:
-    types = (model.specs[name].dtype for name in producer_chain(model, tensor, KEEPS_VALUES))
-    return any(dtype is not None and dtype.kind in "iub" for dtype in types)
+    for name in producer_chain(model, tensor, KEEPS_VALUES):
+        dtype = model.specs[name].dtype
+        if dtype is not None and dtype.kind in "iub":
+            return True
+    return False
 
 
 def _index(section: Section, shape: tuple[int, ...]) -> Any:
     """Returns the section's index into an array of this shape, or None if the sizes don't add up."""
     spans = [range(size) for size in shape]
     for axis, sizes, place in section.steps:
-        rest = len(spans[axis]) - sum(size or 0 for size in sizes)
+        rest = len(spans[axis]) - sum(filter(None, sizes))
         if rest < 0 or (rest and None not in sizes):
             return None
         known = [rest if size is None else size for size in sizes]

@@ -44,13 +44,24 @@ class Selection:
     ranking: Ranking | None = None
     is_signal: bool = False  # layers made it, as they make speech, so its order matters
 
-    def comparable(self, *arrays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    @property
+    def varies_in_length(self) -> bool:
+        """Whether the number of rows depends on values. A TopK's does not."""
+        return self.ranking is None
+
+    @property
+    def lists_the_batch(self) -> bool:
+        """Whether the rows of all samples are in one list, without a batch axis."""
+        return self.varies_in_length and self.axis == 0
+
+    def comparable(self, reference: np.ndarray, candidate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns two order-independent arrays of one shape: sorted floats, or counts of each integer."""
-        first, second = (np.moveaxis(array, self.axis, -1) for array in arrays)
+        first, second = np.moveaxis(reference, self.axis, -1), np.moveaxis(candidate, self.axis, -1)
         if first.dtype.kind == "f":
             length = max(first.shape[-1], second.shape[-1])
             return _ranked(first, length), _ranked(second, length)
-        first, second = (first[:2], second[:2]) if self.nms_indices else (first, second)
+        if self.nms_indices:
+            first, second = first[:2], second[:2]
         values = np.union1d(first, second)
         return _counts(first, values), _counts(second, values)
 
@@ -59,8 +70,10 @@ def find_selections(model: Model) -> dict[str, Selection]:
     """Returns the outputs that have exactly one data-dependent axis, and those that have a TopK's rows."""
     selected = downstream(model.nodes, starts=lambda node: contains_op(node, DATA_DEPENDENT_SHAPE_OPS))
     # Exporters also use NonZero for index arithmetic: an axis that an input names is no selection.
-    given = {dim for spec in model.inputs for dim in spec.shape or () if dim is not None}
-    given -= meaningless_names(model)
+    given: set[int | str | None] = set()
+    for spec in model.inputs:
+        given.update(spec.shape or ())
+    given -= {None, *meaningless_names(model)}
     generated = downstream(model.nodes, starts=lambda node: node.op_type in WEIGHTED_OPS and node.output[0] in selected)
     signals = generated - downstream(model.nodes, starts=lambda node: contains_op(node, SELECTION_OPS))
     found = {}
@@ -114,7 +127,12 @@ def _keeps_rows(model: Model, node: NodeProto, selection: Selection) -> bool:
 
 def contains_op(node: NodeProto, kinds: Collection[str]) -> bool:
     """Returns whether the node, or any node in its subgraphs, is one of these operators."""
-    return node.op_type in kinds or any(contains_op(inner, kinds) for graph in subgraphs(node) for inner in graph.node)
+    if node.op_type in kinds:
+        return True
+    for graph in subgraphs(node):
+        if any(contains_op(inner, kinds) for inner in graph.node):
+            return True
+    return False
 
 
 def equal_except_axis(axis: int | None, first: tuple[int, ...], second: tuple[int, ...]) -> bool:
@@ -132,7 +150,10 @@ def _counts(array: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def outputs_before_selection(model: Model) -> list[str] | None:
     """Returns the model's outputs, with the dense tensors in place of those selected. None if it selects nothing."""
-    layer_inputs = (name for node in model.nodes if node.op_type in WEIGHTED_OPS for name in reads(node))
+    layer_inputs: list[str] = []
+    for node in model.nodes:
+        if node.op_type in WEIGHTED_OPS:
+            layer_inputs += reads(node)
     feeding_layers = upstream(model.nodes, layer_inputs, value_reads)
     selected = downstream(
         model.nodes, starts=lambda node: node.op_type in SELECTION_OPS and feeding_layers.isdisjoint(node.output)
@@ -140,14 +161,21 @@ def outputs_before_selection(model: Model) -> list[str] | None:
     if selected.isdisjoint(model.output_names):
         return None
     computed = downstream(model.nodes, starts=lambda node: node.op_type in WEIGHTED_OPS, edges=value_reads)
-    entering = (name for node in model.nodes if not selected.isdisjoint(node.output) for name in value_reads(node))
-    roots = [producer_chain(model, name, SUMMARIZING_OPS)[-1] for name in entering if name in computed - selected]
-    dense = [name for name in dict.fromkeys(roots) if name in model.producer and model.specs[name].is_float]
+    dense = []
+    for node in model.nodes:
+        if selected.isdisjoint(node.output):
+            continue
+        for name in value_reads(node):
+            if name in computed and name not in selected:
+                root = producer_chain(model, name, SUMMARIZING_OPS)[-1]
+                if root not in dense and root in model.producer and model.specs[root].is_float:
+                    dense.append(root)
     # Corner boxes that are computed from a dense head add nothing to the head itself.
     heads = [name for name in dense if not _follows_from(model, name, set(dense) - {name}, computed)]
-    return (
-        list(dict.fromkeys([*heads, *(name for name in model.output_names if name not in selected)])) if heads else None
-    )
+    if not heads:
+        return None
+    others = [name for name in model.output_names if name not in selected]
+    return list(dict.fromkeys([*heads, *others]))
 
 
 def _follows_from(model: Model, tensor: str, others: set[str], computed: set[str]) -> bool:

@@ -25,13 +25,17 @@ def find_squeezed(model: Model, outputs: Arrays, feed: Arrays) -> tuple[str, ...
     names = [name for name, array in outputs.items() if array.ndim and len(array) != 1]
     if not names:
         return ()
-    lists = {name for name, found in find_selections(model).items() if found.axis == 0 and not found.ranking}
-    return tuple(name for name in names if name not in lists)
+    selections = find_selections(model)
+    return tuple(name for name in names if not (name in selections and selections[name].lists_the_batch))
 
 
 def unsqueezed(outputs: Arrays, names: Collection[str]) -> Arrays:
     """Returns the outputs with a batch axis before those that are named and lack one."""
-    return {name: array[None] if name in names and len(array) != 1 else array for name, array in outputs.items()}
+    whole = dict(outputs)
+    for name in names:
+        if name in outputs and len(outputs[name]) != 1:
+            whole[name] = outputs[name][None]
+    return whole
 
 
 def unsqueezed_in_graph(model: Model, names: Collection[str], prefix: str) -> Model:

@@ -28,7 +28,7 @@ class Clues:
     hints: TaskHints
     source: Source | None
     sample: Sample
-    doubts: list[str] = field(default_factory=list)  # why a reading that fitted the shapes was given up
+    doubts: list[str] = field(default_factory=list)  # why a layout that fitted the shapes was given up
 
     @property
     def images(self) -> bool:
@@ -46,17 +46,20 @@ class Clues:
         return metadata_names(self.model) or ()
 
 
-def find_heads(model: Model) -> dict[str, str]:
+def find_origins(model: Model) -> dict[str, str]:
     """Returns the tensor that each output shows. Outputs with the same one are forms of one prediction."""
     picked_from: dict[str, str] = {}  # all that NMS or TopK selects belongs together, until a layer reads it
     for node in model.nodes:
-        origin = next((picked_from[name] for name in reads(node) if name in picked_from), None)
+        origin = next(filter(None, map(picked_from.get, reads(node))), None)
         if origin is None and node.op_type in SELECTION_OPS:
             origin = producer_chain(model, node.input[0], SHOWS_THE_SAME)[-1]
         if origin and node.op_type not in WEIGHTED_OPS:
             picked_from.update(dict.fromkeys(node.output, origin))
-    shown = {name: producer_chain(model, name, SHOWS_THE_SAME)[-1] for name in model.output_names}
-    return {name: picked_from.get(tensor, tensor) for name, tensor in shown.items()}
+    origins = {}
+    for name in model.output_names:
+        tensor = producer_chain(model, name, SHOWS_THE_SAME)[-1]
+        origins[name] = picked_from.get(tensor, tensor)
+    return origins
 
 
 def last_operator(model: Model, output: str) -> str | None:

@@ -15,7 +15,7 @@ from pipeline.core.samples import Arrays, Batch, Source
 from pipeline.core.wording import listed
 from pipeline.data.model.kinds import DETECTOR_TASKS
 from pipeline.data.model.yolo import has_yolo_metadata
-from pipeline.tasks.detection.boxes import iou, sizes, within_image
+from pipeline.tasks.detection.boxes import from_xywh, iou, sizes, within_image
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.frames import CONFIDENT, Frame
 from pipeline.tasks.detection.head import FinalHead, Head, HeadHints
@@ -29,7 +29,7 @@ from pipeline.tasks.detection.layouts.yolo import DenseHead, ends_in_an_angle
 from pipeline.tasks.detection.shapes import COCO_SIGMAS, Boxes, Keypoints, Masks, OrientedBoxes
 from pipeline.tasks.images import image_of, input_size
 from pipeline.tasks.outputs.selections import contains_op
-from pipeline.tasks.recognition.clues import Clues, find_heads
+from pipeline.tasks.recognition.clues import Clues, find_origins
 from pipeline.tasks.task import Task
 
 MIN_ANCHORS = 64  # a chosen bound: an 8x8 grid, far below the thousands of a YOLO head
@@ -54,7 +54,7 @@ def as_detector(clues: Clues) -> Detect | None:
         return Detect(head=decoding, conf=hints.conf, seen_classes=_seen_classes(decoding.frames(first, size)))
     if clues.declared not in (None, *DETECTOR_TASKS):
         return None
-    for (head, *rivals), shape, known in _readings(clues):
+    for (head, *rivals), shape, known in _fitting_heads(clues):
         frames = head.frames(outputs, size)
         if not _is_detector(clues, head, frames[0], known):
             continue
@@ -75,7 +75,7 @@ def as_detector(clues: Clues) -> Detect | None:
     return None
 
 
-def _readings(clues: Clues) -> Iterator[tuple[list[Head], Boxes, HeadHints]]:
+def _fitting_heads(clues: Clues) -> Iterator[tuple[list[Head], Boxes, HeadHints]]:
     """Yields the layouts that fit the outputs, with the shape that they give and what was assumed to find them."""
     outputs, size = clues.outputs, input_size(clues.feed)
     given = HeadHints(
@@ -150,8 +150,11 @@ def _is_a_transformer(model: Model) -> bool:
 
 
 def _seen_classes(frames: list[Frame]) -> frozenset[int]:
-    final = (frame.classes[frame.scores >= CONFIDENT] for frame in frames if frame.classes is not None)
-    return frozenset(index for classes in final for index in classes.tolist())
+    seen: set[int] = set()
+    for frame in frames:
+        if frame.classes is not None:
+            seen.update(frame.classes[frame.scores >= CONFIDENT].tolist())
+    return frozenset(seen)
 
 
 def _class_count(clues: Clues, head: Head) -> int | None:
@@ -166,7 +169,7 @@ def _class_count(clues: Clues, head: Head) -> int | None:
 
 
 def _shapes(clues: Clues) -> list[tuple[Boxes, int, str | None]]:
-    """Returns the readings to try, each as (shape, number of extra channels, prototype output)."""
+    """Returns the shapes to try, each as (shape, number of extra channels, prototype output)."""
     tries: list[tuple[Boxes, int, str | None]] = []
     if prototypes := find_prototypes(clues.outputs):
         tries.append((Masks(), clues.outputs[prototypes].shape[1], prototypes))
@@ -176,9 +179,13 @@ def _shapes(clues: Clues) -> list[tuple[Boxes, int, str | None]]:
     labelled = next((each.keypoints for each in clues.sample.instances or () if each.keypoints), None)
     points = len(labelled) // 3 if labelled else len(COCO_SIGMAS)
     plain, posed, oriented = (Boxes(), 0, None), (Keypoints(points, 3), points * 3, None), (OrientedBoxes(), 1, None)
-    if clues.declared in ("pose", "obb"):
-        return [posed if clues.declared == "pose" else oriented]
-    return [*tries, plain, posed] if clues.model.metadata.get("task") == "detect" else [*tries, oriented, plain, posed]
+    if clues.declared == "pose":
+        return [posed]
+    if clues.declared == "obb":
+        return [oriented]
+    if clues.model.metadata.get("task") != "detect":
+        tries.append(oriented)
+    return [*tries, plain, posed]
 
 
 def _is_detector(clues: Clues, head: Head, frame: Frame, known: HeadHints) -> bool:
@@ -197,8 +204,8 @@ def _is_detector(clues: Clues, head: Head, frame: Frame, known: HeadHints) -> bo
     if isinstance(head, StrideHead) or head.background is not None:
         return takes_images
     # Any table of probabilities, a text recognizer's for one, would pass for boxes in shares of the input.
-    is_telling = not isinstance(head, DenseHead) and takes_images and are_anchors(head.boxes, len(frame.boxes), known)
-    return (clues.images or is_telling) and not head.normalized and len(frame.boxes) >= MIN_ANCHORS
+    has_anchors = not isinstance(head, DenseHead) and takes_images and are_anchors(head.boxes, len(frame.boxes), known)
+    return (clues.images or has_anchors) and not head.normalized and len(frame.boxes) >= MIN_ANCHORS
 
 
 def why_incomplete(model: Model, outputs: Arrays, head: Head) -> str | None:
@@ -209,7 +216,7 @@ def why_incomplete(model: Model, outputs: Arrays, head: Head) -> str | None:
     unread = [name for name in outputs if name not in head.outputs]
     if not unread:
         return None
-    shown = find_heads(model)
+    shown = find_origins(model)
     related = upstream(model.nodes, head.outputs) | downstream(model.nodes, head.outputs)
     boxes, missed = outputs[head.boxes].shape, []
     for name in unread:
@@ -242,16 +249,18 @@ def why_implausible(frame: Frame, within_input: bool) -> str | None:
     return None
 
 
-def nearest_to_labels(readings: list[Detect], reference: Runner, source: Source) -> Detect:
-    """Returns the first reading, unless the boxes of another lie clearly nearer to the labelled ones."""
-    overlaps: list[list[float]] = [[] for _ in readings]
+def nearest_to_labels(tasks: list[Detect], reference: Runner, source: Source) -> Detect:
+    """Returns the first task, unless the boxes of another lie clearly nearer to the labelled ones."""
+    overlaps, labels = np.zeros(len(tasks)), 0
     for batch in source.spread(TRIED_SAMPLES):
-        outputs = readings[0].split(reference.infer(batch.feed), batch)
+        outputs = tasks[0].split(reference.infer(batch.feed), batch)
         for sample, own in zip(batch.samples, outputs, strict=True):
-            for task, found in zip(readings, overlaps, strict=True):
+            labelled = from_xywh(np.reshape([label.box for label in sample.instances or ()], (-1, 1, 4)))
+            labels += len(labelled)
+            for at, task in enumerate(tasks):
                 frame = task.read(own, batch.feed)[0]
                 boxes = within_image(frame.boxes[frame.detections(CONFIDENT).rows], sample.geometry)
-                for x, y, width, height in (each.box for each in sample.instances or ()):
-                    found.append(iou(boxes, np.array([x, y, x + width, y + height])).max(initial=0))
-    means = [sum(found) / max(len(found), 1) for found in overlaps]
-    return readings[int(np.argmax(means))] if max(means) > means[0] + CLEARLY_BETTER else readings[0]
+                overlaps[at] += iou(boxes, labelled).max(axis=1, initial=0).sum()
+    if overlaps.max() > overlaps[0] + CLEARLY_BETTER * labels:
+        return tasks[int(overlaps.argmax())]
+    return tasks[0]

@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from faster_coco_eval import COCO, COCOeval_faster
+from faster_coco_eval import COCO, COCOeval_faster, mask
 
 from pipeline.core.samples import Instance, Sample
 from pipeline.tasks.detection.boxes import to_xywh, within_image
 from pipeline.tasks.detection.frames import Frame
 from pipeline.tasks.detection.layouts.yolo import DenseHead
-from pipeline.tasks.detection.mean_ap import WeightedAp, _results, match
-from pipeline.tasks.detection.shapes import Boxes, Keypoints, Masks
+from pipeline.tasks.detection.mean_ap import WeightedAp, match
+from pipeline.tasks.detection.shapes import Boxes, Keypoints, MaskPatch, Masks
 from tests.scenes import CLASSES, GEOMETRY, SIDE, labels, numbered, table
 
 HEAD = DenseHead(boxes="y", scores="y", classes=CLASSES, channels_first=False, objectness=False)
@@ -70,8 +70,8 @@ def test_no_detections_score_zero(images):
     assert not weighted.table(np.ones(len(images))).any()
 
 
-@pytest.mark.parametrize("shape", [Boxes(), Masks(), Keypoints(5, 3)])
-def test_overlapping_labels_of_any_shape_match_as_in_the_library(shape):
+@pytest.mark.parametrize(("shape", "iou_type"), [(Boxes(), "bbox"), (Masks(), "segm"), (Keypoints(5, 3), "keypoints")])
+def test_overlapping_labels_of_any_shape_match_as_in_the_library(shape, iou_type):
     rng = np.random.default_rng(0)
     truths, results, matches = [], [], []
     for image in range(1, 13):
@@ -85,19 +85,29 @@ def test_overlapping_labels_of_any_shape_match_as_in_the_library(shape):
         near = rng.integers(6, size=15)
         extras = np.ones((15, 1)) if shape == Masks() else points[near].reshape(15, -1) + rng.normal(0, 6, (15, 15))
         found_boxes = boxes[near] + rng.integers(0, 4, (15, 4))
+        found_boxes[:3, 2:] -= rng.integers(5, 25, (3, 2))  # some are too small to match, except with a crowd
         frame = Frame(found_boxes, rng.random(15), np.zeros(15, int), extras, np.ones((1, 16, 16)), (64, 64))
         found, sample = frame.detections(0), Sample("", instances=tuple(instances))
         matches.append(match(frame, found, sample, shape))
         for each in instances:
-            entry = {"bbox": list(each.box), "area": each.area, "iscrowd": int(each.crowd)}
-            truths.append(entry | shape.truth(each) | {"image_id": image})
-        results += [entry | {"image_id": image} for entry in _results(frame, found, sample, shape)]
+            entry = {"image_id": image, "bbox": list(each.box), "area": each.area, "iscrowd": int(each.crowd)}
+            seen = sum(flag > 0 for flag in each.keypoints[2::3])
+            truths.append(
+                entry | {"segmentation": each.segmentation, "keypoints": each.keypoints, "num_keypoints": seen}
+            )
+        for row, score in zip(found.rows, found.scores.tolist(), strict=True):
+            box = to_xywh(frame.boxes[row]).tolist()
+            pixels = np.asfortranarray(
+                MaskPatch.of(replace(frame, extras=np.ones((15, 1))), row, None).full(), np.uint8
+            )
+            entry = {"image_id": image, "bbox": box, "area": box[2] * box[3], "score": score}
+            results.append(entry | {"segmentation": mask.encode(pixels), "keypoints": extras[row].tolist()})
     header = {"images": [{"id": i, "width": 64, "height": 64} for i in range(1, 13)], "categories": [{"id": 0}]}
     sets = [
         COCO(header | {"annotations": [entry | {"id": i, "category_id": 0} for i, entry in enumerate(entries, 1)]})
         for entries in (truths, results)
     ]
-    evaluator = COCOeval_faster(*sets, shape.iou_type, **shape.settings())
+    evaluator = COCOeval_faster(*sets, iou_type, kpt_oks_sigmas=[0.2] * 5)
     evaluator.evaluate()
     evaluator.accumulate()
     expected = evaluator.eval["precision"][:, :, :, 0, -1].mean(axis=1)

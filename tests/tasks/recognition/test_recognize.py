@@ -3,8 +3,7 @@ import pytest
 
 from pipeline.core.errors import InputError
 from pipeline.core.options import TaskHints
-from pipeline.tasks.recognition.decide import recognize_task
-from tests.scenes import LAYOUTS, NAMES, detector, labels, numbered, shell
+from tests.scenes import LAYOUTS, NAMES, detector, labels, numbered, shell, task_of
 from tests.views import view
 
 ARRAYS, IMAGES = numbered(1, images=False), numbered(1)
@@ -20,7 +19,7 @@ def softmax(*shape):
 
 
 def chosen(outputs, source=ARRAYS, metadata=(), op="Relu", **options):
-    return recognize_task(shell(outputs, metadata, op), outputs, view(TaskHints, **options), source)
+    return task_of(shell(outputs, metadata, op), outputs, view(TaskHints, **options), source)
 
 
 @pytest.mark.parametrize(

@@ -26,11 +26,14 @@ class ListHead(ListedHead):
     @classmethod
     def fitting(cls, outputs: Arrays, hints: HeadHints) -> Iterator[Head]:
         for name, array in float_tables(outputs, 2):
-            if array.shape[1] == 7 and are_integers(array[:, 0]):
-                heads = (cls(boxes=name, scores=name, score_first=order) for order in (False, True))
-                fitting = [head for head in heads if hints.layout in (None, head.layout)]
-                fitting = [head for head in fitting if are_detections(head.reordered(array))]
-                yield from fitting if len(array) else fitting[:1]
+            if array.shape[1] != 7 or not are_integers(array[:, 0]):
+                continue
+            for score_first in (False, True):
+                head = cls(boxes=name, scores=name, score_first=score_first)
+                if hints.layout in (None, head.layout) and are_detections(head.reordered(array)):
+                    yield head
+                    if not len(array):  # an empty list shows no order
+                        break
 
     @property
     def layout(self) -> str:

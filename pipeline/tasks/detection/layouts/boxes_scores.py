@@ -51,7 +51,8 @@ class SplitHead(Head):
     def columns(self, nodes: GraphBuilder, input_size: Size) -> Columns:
         boxes, scores = nodes.as_float(self.boxes), nodes.as_float(self.scores)
         boxes = nodes.swapped(boxes) if self.boxes_transposed else nodes.reshaped(boxes, [0, -1, 4])
-        scores = nodes.swapped(scores) if self.scores_transposed else scores
+        if self.scores_transposed:
+            scores = nodes.swapped(scores)
         return Columns(boxes, self.class_scores(nodes, scores, self.classes))
 
     def describe(self) -> str:
@@ -78,7 +79,8 @@ def box_and_score_tables(outputs: Arrays) -> list[TablePair]:
         else:
             continue
         for scores, table in float_tables(outputs):
-            table = table if table.shape[1] == box_table.shape[1] else table.swapaxes(1, 2)
+            if table.shape[1] != box_table.shape[1]:
+                table = table.swapaxes(1, 2)
             if scores != boxes and table.size and table.shape[:2] == box_table.shape[:2]:
                 pairs.append(TablePair(boxes, scores, box_table, table))
     # With four classes either output may be the boxes. Scores are mostly background: near 0, or negative.

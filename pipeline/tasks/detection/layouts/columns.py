@@ -71,7 +71,9 @@ def side_by_side(nodes: GraphBuilder, names: Sequence[str]) -> str:
     parts = []
     for name in dict.fromkeys(names):
         part = nodes.as_float(name)
-        parts.append(nodes.unsqueezed(part, 2) if len(nodes.specs[name].shape or ()) == 2 else part)
+        if len(nodes.specs[name].shape or ()) == 2:
+            part = nodes.unsqueezed(part, 2)
+        parts.append(part)
     return nodes.join(*parts)
 
 
@@ -81,16 +83,21 @@ def find_columns(outputs: Arrays) -> ColumnNames | None:
     if boxes is None or not len(outputs[boxes]):
         return None
     rows, width = outputs[boxes].shape[:2], outputs[boxes].shape[2]
-    counts = [name for name, array in outputs.items() if array.dtype.kind in "iu" and array.shape[1:] in ((), (1,))]
     columns = [name for name, array in outputs.items() if array.shape in (rows, (*rows, 1))]
     columns.sort(key=lambda name: _label_likeness(name, outputs[name]))
     if len(columns) != 6 - width or not are_integers(outputs[columns[-1]]):
         return None
-    scores = columns[0] if width == 4 else boxes
-    if not are_probabilities(outputs[scores] if width == 4 else outputs[boxes][..., 4]):
+    if width == 4:
+        scores, values = columns[0], outputs[columns[0]]
+    else:
+        scores, values = boxes, outputs[boxes][..., 4]
+    if not are_probabilities(values):
         return None
-    count = next((name for name in counts if name not in columns and outputs[name].size == rows[0]), None)
-    return ColumnNames(boxes, scores, columns[-1], count)
+    for name, array in outputs.items():
+        is_a_count = array.dtype.kind in "iu" and array.shape[1:] in ((), (1,)) and array.size == rows[0]
+        if is_a_count and name not in columns:
+            return ColumnNames(boxes, scores, columns[-1], name)
+    return ColumnNames(boxes, scores, columns[-1], None)
 
 
 def _label_likeness(name: str, array: np.ndarray) -> tuple[bool, ...]:

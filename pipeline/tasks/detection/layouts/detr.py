@@ -39,16 +39,19 @@ class QueryHead(FinalHead):
     def fitting(cls, outputs: Arrays, hints: HeadHints) -> Iterator[Head]:
         if hints.extras or hints.layout not in (None, "detr", "detr-sigmoid"):
             return
-        whole = [
-            TablePair(name, name, array[..., :4], array[..., 4:])
-            for name, array in float_tables(outputs)
-            if array.shape[2] > 4 and (hints.layout or (name in hints.selected and are_probabilities(array[..., 4:])))
-        ]
-        for pair in [*box_and_score_tables(outputs), *whole]:
-            if outputs[pair.scores].shape[1] == pair.box_table.shape[1] and (heads := _readings(pair, hints)):
-                # With few classes, sigmoid logits may have one winner throughout. A softmax then detects nothing.
-                is_idle = len(heads) > 1 and heads[0].frames(outputs, (1, 1))[0].scores.max(initial=0) < 0.5
-                yield from heads[1:] if is_idle else heads
+        pairs = box_and_score_tables(outputs)
+        for name, array in float_tables(outputs):  # or both in one output
+            if array.shape[2] > 4 and (hints.layout or (name in hints.selected and are_probabilities(array[..., 4:]))):
+                pairs.append(TablePair(name, name, array[..., :4], array[..., 4:]))
+        for pair in pairs:
+            if outputs[pair.scores].shape[1] != pair.box_table.shape[1]:
+                continue
+            heads = _possible_heads(pair, hints)
+            # With few classes, sigmoid logits may have one winner throughout. A softmax then detects nothing.
+            if len(heads) > 1 and heads[0].frames(outputs, (1, 1))[0].scores.max(initial=0) < 0.5:
+                heads = heads[1:]
+            if heads:
+                yield from heads
                 return
 
     @property
@@ -78,16 +81,19 @@ class QueryHead(FinalHead):
         return f"{super().describe()}, {kind} from {self.scores}"
 
 
-def _readings(pair: TablePair, hints: HeadHints) -> list[QueryHead]:
+def _possible_heads(pair: TablePair, hints: HeadHints) -> list[QueryHead]:
     scores, width = pair.score_table, pair.score_table.shape[2]
     if not hints.layout and not (FEWEST_QUERIES <= scores.shape[1] <= MOST_QUERIES and are_sizes(pair.box_table)):
         return []
     logits = not are_probabilities(scores)
-    wins = ((softmax(scores, axis=2) if logits else scores) > 0.5).mean(axis=(0, 1))
+    probabilities = softmax(scores, axis=2) if logits else scores
+    wins = (probabilities > 0.5).mean(axis=(0, 1))
     no_object = 0 if wins[0] > max(wins[-1], MOST_NO_OBJECT) else width - 1
     is_softmax = wins[no_object] > MOST_NO_OBJECT and (logits or np.allclose(scores.sum(axis=2), 1, atol=1e-2))
-    # Probabilities in a fixed order are a dense head's, which gets NMS.
-    is_sigmoid = np.median(scores.max(axis=2)) < 0 if logits else pair.scores in hints.selected and not is_softmax
+    if logits:
+        is_sigmoid = np.median(scores.max(axis=2)) < 0
+    else:  # probabilities in a fixed order are a dense head's, which gets NMS
+        is_sigmoid = pair.scores in hints.selected and not is_softmax
     if hints.layout:
         is_softmax, is_sigmoid = hints.layout == "detr", hints.layout == "detr-sigmoid"
     elif is_softmax and not (logits or hints.has_attention or pair.scores in hints.selected):
@@ -97,5 +103,9 @@ def _readings(pair: TablePair, hints: HeadHints) -> list[QueryHead]:
     head = QueryHead(
         boxes=pair.boxes, scores=pair.scores, classes=width, logits=logits, corners=are_corners(pair.box_table)
     )
-    with_no_object = [replace(head, classes=width - 1, no_object=no_object)] if is_softmax and width > 1 else []
-    return with_no_object + ([head] if is_sigmoid else [])
+    heads = []
+    if is_softmax and width > 1:
+        heads.append(replace(head, classes=width - 1, no_object=no_object))
+    if is_sigmoid:
+        heads.append(head)
+    return heads

@@ -39,24 +39,30 @@ def find_prototypes(outputs: Arrays) -> str | None:
 
 
 def find_layouts(outputs: Arrays, hints: HeadHints) -> list[Head]:
-    """Returns the readings that fit these outputs: none if they are not a detector's, and several if ambiguous."""
-    batched = next((heads for kind in LAYOUTS if (heads := _batched(kind, outputs, hints))), [])
-    single = with_batch_axis(outputs)
-    unbatched = [replace(head, batched=False) for kind in UNBATCHED_LAYOUTS for head in kind.fitting(single, hints)]
+    """Returns the heads that fit these outputs: none if they are not a detector's, and several if ambiguous."""
+    heads = _batched(outputs, hints)
     # Six columns without a batch axis may start with the class, as Paddle's do, or end with it.
-    is_rival = (
-        batched and isinstance(batched[0], PaddleHead) and not batched[0].count and len(outputs[batched[0].boxes])
-    )
-    heads = batched + unbatched[:1] if is_rival or not batched else batched
+    if not heads or (isinstance(heads[0], PaddleHead) and not heads[0].count and len(outputs[heads[0].boxes])):
+        heads += _unbatched(outputs, hints)
     return [replace(_with_units(head, outputs, hints), oriented=hints.oriented) for head in heads]
 
 
-def _batched(kind: type[Head], outputs: Arrays, hints: HeadHints) -> list[Head]:
-    """Returns the layout's readings, except those that take another axis for the batch."""
-    heads = list(kind.fitting(outputs, hints))
-    if hints.rows is None or issubclass(kind, ListedHead):
-        return heads
-    return [head for head in heads if len(outputs[head.boxes]) == len(outputs[head.scores]) == hints.rows]
+def _batched(outputs: Arrays, hints: HeadHints) -> list[Head]:
+    """Returns the heads of the first layout that fits, except those that take another axis for the batch."""
+    for kind in LAYOUTS:
+        heads = list(kind.fitting(outputs, hints))
+        if hints.rows is not None and not issubclass(kind, ListedHead):
+            heads = [head for head in heads if len(outputs[head.boxes]) == len(outputs[head.scores]) == hints.rows]
+        if heads:
+            return heads
+    return []
+
+
+def _unbatched(outputs: Arrays, hints: HeadHints) -> list[Head]:
+    for kind in UNBATCHED_LAYOUTS:
+        for head in kind.fitting(with_batch_axis(outputs), hints):
+            return [replace(head, batched=False)]
+    return []
 
 
 def _with_units(head: Head, outputs: Arrays, hints: HeadHints) -> Head:

@@ -8,17 +8,18 @@
 | nanodet-plus | The same | corner |
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from typing import Literal, get_args
 
 import numpy as np
 
 from pipeline.core.graph.builder import GraphBuilder
 from pipeline.core.samples import Arrays
-from pipeline.data.model.yolo import STRIDE_SETS
+from pipeline.data.model.yolo import STRIDE_SETS, cell_count
 from pipeline.tasks.detection.frames import CONFIDENT, Frame
 from pipeline.tasks.detection.head import Columns, Head, HeadHints, Size
 from pipeline.tasks.detection.layouts.values import are_probabilities
@@ -46,10 +47,14 @@ class Pyramid:
     levels: tuple[tuple[int, ...], ...]
     per_cell: int = 1
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The strides of all levels."""
+        return tuple(chain.from_iterable(self.levels))
+
     def grid(self, input_size: Size) -> np.ndarray:
         """Returns the column, row and stride of every anchor."""
-        strides = tuple(stride for level in self.levels for stride in level)
-        return cell_grid(input_size, strides).repeat(self.per_cell, axis=0)
+        return cell_grid(input_size, self.strides).repeat(self.per_cell, axis=0)
 
     def joined(self, nodes: GraphBuilder, names: Sequence[str], width: int, input_size: Size) -> str:
         """Adds the nodes that join an output of each level into [N, anchors, width]."""
@@ -70,22 +75,24 @@ def pyramids(outputs: Arrays, input_size: Size) -> Iterator[tuple[Pyramid, dict[
     for form, per_cell in product(get_args(Form), PER_CELL):
         found: dict[tuple[int, ...], Arrays] = defaultdict(dict)
         for name, array in outputs.items():
-            level = next((each for each in LEVELS if _has_cells(array.shape, form, per_cell, each, input_size)), ())
-            if level:
-                found[level][name] = _as_rows(array, form, per_cell * len(cell_grid(input_size, level)))
-        levels = tuple(sorted(found))
-        strides = [stride for level in levels for stride in level]
-        if sum(map(len, found.values())) < len(outputs) or not 1 < len(set(strides)) == len(strides):
+            for level in LEVELS:
+                if _has_cells(array.shape, form, per_cell, level, input_size):
+                    found[level][name] = _as_rows(array, form, per_cell * len(cell_grid(input_size, level)))
+                    break
+        pyramid = Pyramid(form, tuple(sorted(found)), per_cell)
+        if sum(map(len, found.values())) < len(outputs) or not 1 < len(set(pyramid.strides)) == len(pyramid.strides):
             continue
-        if tables := _side_by_side([found[level] for level in levels]):
-            yield Pyramid(form, levels, per_cell), tables
+        if tables := _side_by_side([found[level] for level in pyramid.levels]):
+            yield pyramid, tables
 
 
 def _has_cells(shape: tuple[int, ...], form: Form, per_cell: int, strides: tuple[int, ...], input_size: Size) -> bool:
-    sides = [tuple(-(-side // stride) for side in input_size[::-1]) for stride in strides]
     if form in ("NCHW", "NHWC"):
-        return len(shape) == 4 and per_cell == 1 and sides == [shape[2:] if form == "NCHW" else shape[1:3]]
-    rows = per_cell * sum(height * width for height, width in sides)
+        if len(shape) != 4 or per_cell != 1 or len(strides) != 1:
+            return False
+        sides = math.ceil(input_size[1] / strides[0]), math.ceil(input_size[0] / strides[0])
+        return sides == (shape[2:] if form == "NCHW" else shape[1:3])
+    rows = per_cell * cell_count(*input_size, strides)
     return len(shape) <= 3 and shape[1 if form == "rows" else -1] == rows  # one of [N, rows] is a single column
 
 
@@ -125,11 +132,11 @@ class StrideHead(Head):
             if head is None or not hints.selected.isdisjoint(outputs):
                 continue
             boxes = tables[dict(head.sources)["boxes"]]
-            for reading in head.readings():
-                if reading.layout == hints.layout or (
-                    hints.layout is None and _is_borne_out(reading, outputs, boxes[0], hints.input_size)
+            for variant in head.variants():
+                if variant.layout == hints.layout or (
+                    hints.layout is None and _behaves_as(variant, outputs, boxes[0], hints.input_size)
                 ):
-                    yield reading
+                    yield variant
                     return
 
     @property
@@ -140,7 +147,7 @@ class StrideHead(Head):
     def outputs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for _, names in self.sources for name in names))
 
-    def readings(self) -> list["StrideHead"]:
+    def variants(self) -> list["StrideHead"]:
         """Returns the layouts that have outputs of these shapes, starting with this one."""
         codings: tuple[Coding, ...] = ("nanodet", "nanodet-plus") if self.bins else ("yunet", "scrfd")
         return [self, *(replace(self, coding=coding) for coding in codings if coding != self.coding)]
@@ -183,7 +190,7 @@ class StrideHead(Head):
 
     def describe(self) -> str:
         values = {"yunet": "offsets and log sizes", "scrfd": "distances"}.get(self.coding, "distributions of distances")
-        strides = ", ".join(str(stride) for level in self.pyramid.levels for stride in level)
+        strides = ", ".join(map(str, self.pyramid.strides))
         return f"{self.coding}: {values} in {', '.join(dict(self.sources)['boxes'])}, on strides {strides}"
 
 
@@ -193,13 +200,15 @@ def _with_roles(pyramid: Pyramid, tables: dict[tuple[str, ...], np.ndarray]) -> 
     if roles is None:
         return None
     widths = {role: tables[names].shape[2] for role, names in roles.items()}
-    classes, bins = widths["scores"], widths["boxes"] // 4 if widths["boxes"] > 4 else 0
+    classes, bins = widths["scores"], 0
     if len(tables) == 1:
         bins = _bins_behind_scores(tables[roles["scores"]])
         classes -= 4 * bins
+    elif widths["boxes"] > 4:
+        bins = widths["boxes"] // 4
     coding: Coding = "yunet" if "objectness" in roles else "scrfd"
     if bins:
-        is_plus = len(tables) == 1 and sum(map(len, pyramid.levels)) == PLUS_LEVELS
+        is_plus = len(tables) == 1 and len(pyramid.strides) == PLUS_LEVELS
         coding = "nanodet-plus" if is_plus else "nanodet"
     return StrideHead(
         boxes=roles["boxes"][0],
@@ -244,7 +253,7 @@ def _separate_roles(tables: dict[tuple[str, ...], np.ndarray]) -> dict[str, tupl
     return None if scored or others else roles
 
 
-def _is_borne_out(head: StrideHead, outputs: Arrays, values: np.ndarray, input_size: Size) -> bool:
+def _behaves_as(head: StrideHead, outputs: Arrays, values: np.ndarray, input_size: Size) -> bool:
     """Returns whether the outputs behave as this coding's do. `values` are one image's undecoded boxes."""
     grid = head.pyramid.grid(input_size)
     # One table of boxes is most often decoded already, so less correlation speaks against this reading.
@@ -252,15 +261,15 @@ def _is_borne_out(head: StrideHead, outputs: Arrays, values: np.ndarray, input_s
     if not head.bins and grid_correlation(values[:, :2], grid) > most:
         return False
     if head.coding == "scrfd":
-        levels = (values[grid[:, 2] == stride] for stride in np.unique(grid[:, 2]))
-        if any(np.median(level, axis=0).min() <= 0 for level in levels):
-            return False
+        for stride in np.unique(grid[:, 2]):
+            if np.median(values[grid[:, 2] == stride], axis=0).min() <= 0:
+                return False
     if head.coding == "yunet" and "objectness" not in dict(head.sources):
         return False  # offsets from prior boxes look the same, and the priors are unknown
-    frames = head.frames(outputs, input_size)
-    return all(
-        np.median(frame.best) < 0.5 and _neighbours_agree(frame, grid, head.pyramid.per_cell) for frame in frames
-    )
+    for frame in head.frames(outputs, input_size):
+        if not (np.median(frame.best) < 0.5 and _neighbours_agree(frame, grid, head.pyramid.per_cell)):
+            return False
+    return True
 
 
 def _neighbours_agree(frame: Frame, grid: np.ndarray, per_cell: int) -> bool:

@@ -50,7 +50,10 @@ def background_column(scores: np.ndarray) -> int | None:
     """Returns the first or the last column, if the scores are a softmax in which it wins most rows, as SSD's does."""
     if scores.shape[-1] < 2 or not np.allclose(scores.sum(axis=-1), 1, atol=SOFTMAX_ROUNDING):
         return None
-    return next((column for column in (0, scores.shape[-1] - 1) if np.median(scores[..., column]) > 0.5), None)
+    for column in (0, scores.shape[-1] - 1):
+        if np.median(scores[..., column]) > 0.5:
+            return column
+    return None
 
 
 def are_integers(values: np.ndarray) -> bool:

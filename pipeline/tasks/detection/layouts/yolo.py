@@ -61,32 +61,38 @@ class DenseHead(Head):
 
 def _dense(name: str, array: np.ndarray, hints: HeadHints) -> Head | None:
     shorter_first = array.shape[1] < array.shape[2]
-    for classes in dict.fromkeys((hints.classes, None)):  # metadata that fits no axis is reported by the caller
-        for channels_first in (shorter_first, not shorter_first) if classes else (shorter_first,):
-            table = array.swapaxes(1, 2) if channels_first else array
-            scores = table[..., 4 : table.shape[2] - hints.extras]
-            width = scores.shape[2]
-            if not scores.size or (classes and width - classes not in (0, 1)):
-                continue
-            if are_probabilities(scores) and are_sizes(table[..., :4]):
-                if hints.layout:
-                    objectness = hints.layout == "yolov5" and width > 1
-                else:
-                    objectness = width > classes if classes else _has_objectness(scores, channels_first)
-                # An objectness that is always 1 is no background, although a blank image's scores add up alike.
-                has_background = background_column(scores) == 0 and not (scores[..., 0] == 1).all()
-                has_background &= hints.layout != "yolov5"
-                objectness &= not has_background
-                return DenseHead(
-                    boxes=name,
-                    scores=name,
-                    classes=width - (objectness or has_background),
-                    background=0 if has_background else None,
-                    channels_first=channels_first,
-                    objectness=objectness,
-                    corners=(has_background or are_anchors(name, table.shape[1], hints))
-                    and are_corners(table[..., :4]),
-                )
+    attempts: list[tuple[int | None, bool]] = []
+    if hints.classes:
+        attempts += [(hints.classes, shorter_first), (hints.classes, not shorter_first)]
+    attempts.append((None, shorter_first))  # metadata that fits no axis is reported by the caller
+    for classes, channels_first in attempts:
+        table = array.swapaxes(1, 2) if channels_first else array
+        scores = table[..., 4 : table.shape[2] - hints.extras]
+        width = scores.shape[2]
+        if not scores.size or (classes and width - classes not in (0, 1)):
+            continue
+        if not are_probabilities(scores) or not are_sizes(table[..., :4]):
+            continue
+        # An objectness that is always 1 is no background, although a blank image's scores add up alike.
+        has_background = hints.layout != "yolov5" and background_column(scores) == 0 and not (scores[..., 0] == 1).all()
+        if has_background:
+            objectness = False
+        elif hints.layout:
+            objectness = hints.layout == "yolov5" and width > 1
+        elif classes:
+            objectness = width > classes
+        else:
+            objectness = _has_objectness(scores, channels_first)
+        may_have_corners = has_background or are_anchors(name, table.shape[1], hints)
+        return DenseHead(
+            boxes=name,
+            scores=name,
+            classes=width - (objectness or has_background),
+            background=0 if has_background else None,
+            channels_first=channels_first,
+            objectness=objectness,
+            corners=may_have_corners and are_corners(table[..., :4]),
+        )
     return None
 
 

@@ -1,5 +1,6 @@
 """YOLOX's default export, whose boxes are still offsets within a cell and logarithms of sizes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -59,7 +60,9 @@ def cell_grid(input_size: tuple[int, int], strides: tuple[int, ...]) -> np.ndarr
     """Returns the column, row and stride of every cell, level by level."""
     levels = []
     for stride in strides:
-        rows, columns = np.indices([-(-side // stride) for side in input_size[::-1]]).reshape(2, -1)
+        rows, columns = np.indices([math.ceil(input_size[1] / stride), math.ceil(input_size[0] / stride)]).reshape(
+            2, -1
+        )
         levels.append(np.column_stack([columns, rows, np.full(len(rows), stride)]))
     return np.concatenate(levels).astype(np.float32)
 
