@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pipeline.core.errors import InputError
 from pipeline.core.files import given_path
 from pipeline.core.keywords import Keywords, described_options
+from pipeline.core.runtime.progress import warning_once
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -36,27 +38,28 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _with_options_of(command: str) -> Callable[[Function], Function]:
-    """Adds the command's options to a function's docstring."""
+def _command(name: str) -> Callable[[Function], Function]:
+    """Adds the command's options to a function's docstring, and has it give each warning once."""
 
     def decorate(function: Function) -> Function:
-        function.__doc__ = f"{function.__doc__}\n\nOptions:\n{described_options(command)}"
-        return function
+        function.__doc__ = f"{function.__doc__}\n\nOptions:\n{described_options(name)}"
+        return warning_once(function)
 
     return decorate
 
 
-@_with_options_of("run")
+@_command("run")
 def run(model: str | Path | ModelProto, *, out: str | Path | None = None, **options: Unpack[Keywords]) -> Report | Any:
     """Calibrates, quantizes, builds and verifies. For several GPUs, the result has a report for each in `releases`."""
     from pipeline.stages.given import as_file, recipe_with_data
     from pipeline.stages.run import run_command
 
     with as_file(model, "MODEL", "model.onnx") as path:
-        return run_command(path, *recipe_with_data(out, options, "run"))
+        folder, recipe = recipe_with_data(out, options, "run")
+        return run_command(path, folder, replace(recipe, model_in_memory=not _is_path(model)))
 
 
-@_with_options_of("quantize")
+@_command("quantize")
 def quantize(
     model: str | Path | ModelProto, *, out: str | Path | None = None, **options: Unpack[Keywords]
 ) -> Quantized | Any:
@@ -68,7 +71,7 @@ def quantize(
         return quantize_command(path, *recipe_with_data(out, options, "quantize"))
 
 
-@_with_options_of("build")
+@_command("build")
 def build_engine(
     model: str | Path | ModelProto, *, out: str | Path | None = None, **options: Unpack[Keywords]
 ) -> BuildOutcome:
@@ -80,7 +83,7 @@ def build_engine(
         return build_command(path, *recipe_with_data(out, options, "build"))
 
 
-@_with_options_of("verify")
+@_command("verify")
 def verify_model(
     float_model: str | Path | ModelProto,
     candidate: str | Path | ModelProto,
@@ -96,10 +99,12 @@ def verify_model(
         as_file(float_model, "FLOAT", "model.onnx") as first,
         as_file(candidate, "CANDIDATE", "candidate.onnx") as second,
     ):
-        return verify_command(first, second, *recipe_with_data(out, options, "verify"))
+        folder, recipe = recipe_with_data(out, options, "verify")
+        in_memory = not (_is_path(float_model) and _is_path(candidate))
+        return verify_command(first, second, folder, replace(recipe, model_in_memory=in_memory))
 
 
-@_with_options_of("accept")
+@_command("accept")
 def accept(
     release: str | Path, *, engine: str | Path | None = None, served: bool = True, **options: Unpack[Keywords]
 ) -> AcceptOutcome:
@@ -114,7 +119,7 @@ def accept(
     return accept_command(given_path(release, "DIR"), given, recipe_for("accept", options), served)
 
 
-@_with_options_of("bench")
+@_command("bench")
 def bench(
     release: str | Path, inputs: Any = None, *, check: bool = True, served: bool = True, **options: Unpack[Keywords]
 ) -> BenchOutcome:
@@ -125,7 +130,7 @@ def bench(
     return bench_command(given_path(release, "DIR"), inputs, recipe_for("bench", options), check, served)
 
 
-@_with_options_of("export")
+@_command("export")
 def export(
     release: str | Path,
     format: str,
@@ -142,7 +147,7 @@ def export(
     return export_command(given_path(release, "DIR"), format, _out_file(out), recipe, given_keywords(options), name)
 
 
-@_with_options_of("check")
+@_command("check")
 def check(release: str | Path, **options: Unpack[Keywords]) -> ReleaseCheck:
     """Checks a folder against its manifest, and its evidence against `require`. It writes nothing."""
     from pipeline.release.manifest import check_release
@@ -158,7 +163,7 @@ def diff(first: str | Path, second: str | Path) -> Difference:
     return diff_command(given_path(first, "DIR"), given_path(second, "DIR"))
 
 
-@_with_options_of("lint")
+@_command("lint")
 def lint(
     model: str | Path | ModelProto, *, fix: bool = False, out: str | Path | None = None, **options: Unpack[Keywords]
 ) -> LintOutcome:
@@ -166,7 +171,7 @@ def lint(
     from pipeline.stages.given import as_file, recipe_for
     from pipeline.stages.lint import lint_command
 
-    if fix and out is None and not isinstance(model, str | PathLike):
+    if fix and out is None and not _is_path(model):
         raise InputError("A model in memory has no folder for its repaired copy. Give `out`.")
     with as_file(model, "MODEL", "model.onnx") as path:
         return lint_command(path, fix, _out_file(out), recipe_for("lint", options).target)
@@ -177,6 +182,10 @@ def explain(release: str | Path, node: str | None = None) -> Explanation:
     from pipeline.stages.explain import explain_command
 
     return explain_command(given_path(release, "DIR"), node)
+
+
+def _is_path(model: object) -> bool:
+    return isinstance(model, str | PathLike)
 
 
 def _out_file(out: str | Path | None) -> Path | None:
@@ -197,7 +206,7 @@ def load(release: str | Path, *, check: bool = True, served: bool = True, **opti
     return load_command(given_path(release, "DIR"), make_recipe(**options), check, served)
 
 
-@_with_options_of("predict")
+@_command("predict")
 def predict(
     release: str | Path,
     inputs: str | Path | int | Sequence[str | Path | int],

@@ -9,11 +9,11 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pipeline.cli.commands import app
+from pipeline.cli.commands import app, as_typed
 from pipeline.cli.streams import protect_streams
 from pipeline.core.errors import MachineError, PipelineError, Terminated, one_line
 from pipeline.core.runtime.progress import log
-from pipeline.core.wording import printable_lines
+from pipeline.core.wording import PROGRAM, printable_lines
 
 DEBUG_VARIABLE = "TRT_PIPELINE_DEBUG"
 # Allocations between collections, by judgement: at Python's default, a large graph is scanned over and over.
@@ -25,13 +25,14 @@ class _ToStderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print(prefix + as_typed(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def main() -> NoReturn:
     """Runs the command line and exits with its status."""
     protect_streams()
     signal.signal(signal.SIGTERM, _terminate)  # so that cleanup runs
+    log.propagate = False  # a user's script that sets up logging would print each line again
     gc.set_threshold(YOUNG_OBJECTS)
     sys.exit(execute(sys.argv[1:]))
 
@@ -46,7 +47,7 @@ def execute(arguments: Sequence[str]) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        app(list(arguments), prog_name="trt-pipeline")
+        app(list(arguments), prog_name=PROGRAM)
     except SystemExit as stop:
         return int(stop.code or 0)
     except Terminated as stop:
@@ -70,5 +71,5 @@ def _reported(error: Exception) -> int:
         error = MachineError(
             f"Unexpected {one_line(repr(error))}. Please report it, with the output under {DEBUG_VARIABLE}=1."
         )
-    print(f"error: {error}", file=sys.stderr)
+    print(as_typed(f"error: {error}"), file=sys.stderr)
     return error.exit_status

@@ -1,5 +1,9 @@
 """The commands. Each imports its stage only when it runs, so that `--help` answers at once."""
 
+import re
+import shlex
+import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,6 +14,7 @@ from pipeline import api
 from pipeline.cli.flags import Command, CommandsUnderHeadings, OptionsUnderHeadings, add_flags
 from pipeline.core.files import given_path
 from pipeline.core.recipe import Recipe
+from pipeline.core.runtime.progress import warning_once
 from pipeline.core.wording import PROGRAM, printable_lines
 
 app = typer.Typer(
@@ -54,8 +59,23 @@ def _command(heading: str, example: str, first: str = "", **own_help: str) -> Ca
     return register
 
 
+def as_typed(text: str) -> str:
+    """Returns the text with its commands spelt as this program was started, where it is not on the PATH."""
+    started = Path(sys.argv[0])
+    if shutil.which(PROGRAM):
+        return text
+    if started.name == PROGRAM:
+        program = shlex.quote(sys.argv[0])
+    elif started.match("pipeline/__main__.py"):
+        program = shlex.join([sys.executable, "-m", "pipeline"])
+    else:
+        return text
+    names = "|".join(command.callback.__name__ for command in app.registered_commands if command.callback)
+    return re.sub(rf"(?<![^\s`]){PROGRAM}(?= (?:{names})\b)", lambda _: program, text)
+
+
 def _finish(outcome: Outcome) -> None:
-    typer.echo(printable_lines(outcome.summary()))
+    typer.echo(printable_lines(as_typed(outcome.summary())))
     raise typer.Exit(0 if outcome.passed else 1)
 
 
@@ -90,7 +110,7 @@ def demo(**options: Any) -> None:
     from pipeline.stages.demo import demo_command
 
     recipe = _recipe(options)
-    _finish(demo_command(recipe.out or Path("out/demo"), recipe))
+    _finish(warning_once(demo_command)(recipe.out or Path("out/demo"), recipe))
 
 
 @_command(
@@ -119,7 +139,7 @@ def calibrate(model: str = MODEL, **options: Any) -> None:
     from pipeline.stages.calibrate import calibrate_command
 
     recipe = _recipe(options)
-    _finish(calibrate_command(given_path(model, "MODEL"), output_folder(recipe), recipe))
+    _finish(warning_once(calibrate_command)(given_path(model, "MODEL"), output_folder(recipe), recipe))
 
 
 @_command(

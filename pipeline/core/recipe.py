@@ -236,11 +236,6 @@ class Recipe:
         return kind(**values)
 
 
-# The sections and single options that `verify` takes.
-VERIFY_OPTIONS = (
-    *("out", "calib", "val", "data", "budget", "gate", "machine", "target", "backend", "plugin"),
-    *("gpu", "trt_version", "batch", "max_batch", "min_shapes", "opt_shapes", "max_shapes"),
-)
 # The sections and single options that each command takes.
 QUANTIZING = ("out", "calib", "data", "calibrate", "quantize", "speed", "budget", "machine")
 COMMAND_OPTIONS = {
@@ -248,7 +243,10 @@ COMMAND_OPTIONS = {
     "run": (*QUANTIZING, "val", "build", "gate"),
     "quantize": (*QUANTIZING, "build", "min_sqnr", "conf", "runner"),
     "build": ("out", "build", "preprocess", "size", "target", "require", "batch"),
-    "verify": VERIFY_OPTIONS,
+    "verify": (
+        *("out", "calib", "val", "data", "budget", "gate", "machine", "target", "backend", "plugin"),
+        *("gpu", "trt_version", "batch", "max_batch", "min_shapes", "opt_shapes", "max_shapes"),
+    ),
     "export": ("calib", "val", "data", "calibrate", "device"),
     "accept": (
         *("val", "images", "max_samples", "text_column", "require", "min_speedup", "backend", "compute_capability"),

@@ -110,6 +110,15 @@ def named_paths(recipe: Recipe) -> list[Path]:
     return paths
 
 
+def needs_python(recipe: Recipe) -> bool:
+    """Returns whether the call had something that no command line can give."""
+    if recipe.model_in_memory or recipe.held_data:
+        return True
+    if recipe.overrides and (recipe.file is None or "overrides" not in recipe.file.values):
+        return True
+    return not all(isinstance(code, str | None) for code in (recipe.calibrator, recipe.metric, recipe.decoder))
+
+
 def full_data_paths(recipe: Recipe, data: str) -> dict[str, str]:
     """Returns the absolute paths that open the data of the option `data` again, from any working folder."""
     paths = {name: getattr(recipe, name) for name in (data, "classes", "images", "targets", "tokenizer", "charset")}

@@ -15,7 +15,7 @@ from pipeline.core.files import hash_file, hash_values
 from pipeline.core.graph.model import Model
 from pipeline.core.options import DataOptions
 from pipeline.core.runtime.parallel import in_order
-from pipeline.core.runtime.progress import log, track
+from pipeline.core.runtime.progress import track, warn_unless_reported
 from pipeline.core.samples import Arrays, Sample, Source
 from pipeline.data.audio import AudioInput, audio_input_for, read_audio
 from pipeline.data.items import BatchAxis, Item, ItemSource
@@ -164,7 +164,8 @@ def _readable(
     if not kept:
         raise InputError(f"None of the {len(files)} {kind} of {where} can be read. Copy the data again.")
     if skipped:
-        log.warning("Skipped %d of %d %s of %s: %s", len(skipped), len(files), kind, where, ", ".join(skipped[:10]))
+        message = f"Skipped {len(skipped)} of {len(files)} {kind} of {where}: {', '.join(skipped[:10])}"
+        warn_unless_reported(message, "corrupt file")
     return kept, tuple(skipped)
 
 

@@ -24,8 +24,8 @@ from pipeline.serving.server_views import ServerView
 from pipeline.stages.server_gate import ServerTrial, write_server_report
 from pipeline.stages.verify import judge_for_server
 from pipeline.tasks.detection.detect import Detect
-from pipeline.verify.findings import NextStep
-from pipeline.verify.gate.remedies import MAY_NOT, Invocation, with_what_to_fill_in
+from pipeline.verify.gate.invocation import Invocation
+from pipeline.verify.gate.remedies import MAY_NOT
 from pipeline.verify.report.schema import Report, load_report
 
 GATE_OPTIONS = (
@@ -123,9 +123,8 @@ class ExportGate:
             report = judge_for_server(ws, trial, gate, call)
         if not report.passed and self.release.recorded.get("serve") != self.view.server:
             text = f"Make the release for {self.view.difference}, so that it is planned and gated for that. {MAY_NOT}"
-            failed = [check.name for check in report.failures]
-            step = NextStep(checks=failed, text=text, command=call.as_run(plan=None))
-            report.next_step = with_what_to_fill_in(step, call)
+            report.next_step = call.as_run(text, plan=None)
+            report.next_step.checks = [check.name for check in report.failures]
         return report
 
     def _run_again(self) -> Invocation:
@@ -139,7 +138,7 @@ class ExportGate:
             "serve": self.view.server,
             "out": folder,
         }
-        return Invocation(folder / FLOAT_MODEL, None, options, options)
+        return Invocation(folder / FLOAT_MODEL, None, options)
 
     def _recorded_paths(self) -> list[Path]:
         return [Path(path) for path in private_options(self.release.folder / STATS).values()]

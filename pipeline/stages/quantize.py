@@ -13,7 +13,7 @@ from pipeline.core.options import BackendOptions, DataOptions, EngineOptions, Se
 from pipeline.core.output_folder import FLOAT_MODEL, MODEL, PLAN, PLAN_ARRAYS, STATS
 from pipeline.core.plan import Plan, load_plan, save_plan
 from pipeline.core.recipe import Recipe
-from pipeline.core.runtime.progress import log
+from pipeline.core.runtime.progress import log, warn_unless_reported
 from pipeline.core.samples import Source
 from pipeline.core.target import load_target
 from pipeline.data.sources import open_calibration
@@ -87,7 +87,8 @@ def _quantize(ws: Workspace, source: Model, recipe: Recipe, calib: Source | None
         for sentence in idle_overrides(plan.flattened(), recipe.overrides):  # here, so that a cached result warns too
             log.warning("%s", sentence)
     if not plan.int8_share and recipe.precision != "fp16":
-        log.warning("Nothing in %s is quantized; `explain` gives the reason for each node", source.label)
+        message = f"Nothing in {source.label} is quantized; `explain` gives the reason for each node"
+        warn_unless_reported(message, "No layer is quantized")
     return Quantized(plan, ws.out, (*errors, *missed_budgets(plan, recipe.view(SearchBudget))))
 
 

@@ -28,11 +28,18 @@ class Releases(Generic[Result]):
         return all(result.passed for result in self.releases.values())
 
     def summary(self) -> str:
-        """Returns a line for all releases together, and then each one's summary."""
+        """Returns a line for all releases, and then each one's summary. A shared warning stands in the first."""
         failed = [name for name, result in self.releases.items() if not result.passed]
         first = f"FAIL for {', '.join(failed)}" if failed else f"PASS for {', '.join(self.releases)}"
-        parts: list[str] = [f"== {printable(name)} ==\n{result.summary()}" for name, result in self.releases.items()]
-        return "\n\n".join([printable(first), *parts])
+        parts, shown = [printable(first)], set[str]()
+        for name, result in self.releases.items():
+            if isinstance(result, Report):
+                text = result.summary(shown)
+                shown.update(result.notes, (check.message for check in result.warnings))
+            else:
+                text = result.summary()
+            parts.append(f"== {printable(name)} ==\n{text}")
+        return "\n\n".join(parts)
 
 
 def recipes_by_folder(out: Path, recipe: Recipe) -> dict[Path, Recipe]:

@@ -14,6 +14,7 @@ from pipeline.core.engine import BuildResult
 from pipeline.core.errors import InputError
 from pipeline.core.files import hash_file, read_record, write_atomic
 from pipeline.core.graph.model_file import external_data, load_model
+from pipeline.core.locations import private_options
 from pipeline.core.options import DataOptions, EngineOptions, GateLimits, SpeedOptions
 from pipeline.core.output_folder import (
     BUILD_RECORD,
@@ -33,8 +34,8 @@ from pipeline.core.output_folder import (
     SUMMARY,
 )
 from pipeline.core.plan import Plan
-from pipeline.core.recipe import VERIFY_OPTIONS, Recipe
-from pipeline.core.recipe_file import full_data_paths, given_values, named_paths, recipe_values
+from pipeline.core.recipe import Recipe
+from pipeline.core.recipe_file import full_data_paths, given_values, named_paths, needs_python, recipe_values
 from pipeline.core.runtime.user_code import load_named
 from pipeline.core.samples import Source
 from pipeline.core.stats import load_stats
@@ -54,7 +55,8 @@ from pipeline.stages.server_gate import ServerTrial, add_server_verdict, check_s
 from pipeline.tasks.detection.detect import Detect
 from pipeline.verify.candidate import Candidate, check_interface, open_candidate, require_gpu
 from pipeline.verify.findings import Diagnosis
-from pipeline.verify.gate.remedies import Invocation, follow_up, next_step
+from pipeline.verify.gate.invocation import Invocation
+from pipeline.verify.gate.remedies import follow_up, next_step
 from pipeline.verify.gate.verdict import apply_gate, blame_engine, has_diverged
 from pipeline.verify.gather import gather_findings
 from pipeline.verify.measure.evaluation import Evaluation
@@ -141,8 +143,11 @@ def check_gate(recipe: Recipe) -> None:
 
 
 def _invocation(recipe: Recipe, out: Path, float_path: Path, candidate_path: Path | None = None) -> Invocation:
-    given = (given_values(recipe, *wanted) | {"out": out} for wanted in ((), VERIFY_OPTIONS))
-    return Invocation(float_path, candidate_path, *given)
+    options = given_values(recipe) | {"out": str(out)}
+    earlier = candidate_path or recipe.plan
+    calib = private_options(earlier.with_name(STATS)).get("calib") if earlier else None
+    earlier_calib = Path(calib) if calib and Path(calib).exists() else None
+    return Invocation(float_path, candidate_path, options, recipe.file, needs_python(recipe), earlier_calib)
 
 
 def _verify(
@@ -162,7 +167,14 @@ def _verify(
         deployment.name = str(read_record(call.float_path.with_name(DEPLOY)).get("name", deployment.name))
     if recipe.classes and len(names := read_class_list(recipe.classes)) == len(deployment.classes):
         deployment.classes = list(names)  # in place of the metadata's
-    files = (call.float_path, call.candidate_path, job.candidate.model_path, job.candidate.engine_path, ws.out)
+    files = (
+        call.float_path,
+        call.candidate_path,
+        call.earlier_calib,
+        job.candidate.model_path,
+        job.candidate.engine_path,
+        ws.out,
+    )
     paths = [*filter(None, files), *named_paths(recipe)]
     if recipe.serve and report.passed and (trial := trial_for(recipe.serve, job, deployment)):
         with ws.times.of("verify"):

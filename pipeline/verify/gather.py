@@ -11,7 +11,7 @@ from pipeline.core.plan import QUANTIZED, Plan
 from pipeline.core.recipe import Evidence, trt_generation
 from pipeline.core.samples import Source
 from pipeline.core.speed_records import Goal, trt_title
-from pipeline.core.wording import counted, listed
+from pipeline.core.wording import listed
 from pipeline.verify.candidate import Candidate
 from pipeline.verify.engine.audit import audit
 from pipeline.verify.report.schema import DataFacts, FileFacts, Findings, Quantization
@@ -55,7 +55,7 @@ def gather_findings(
         quantization=_quantization(plan, candidate.own) if plan else None,
         audit=audit(plan, model, build.layers) if plan and model and build and is_built else None,
         probe=inspection.probe,
-        notes=[*_notes(job, accuracy, held_back, why_not_executed), *inspection.notes],
+        notes=[*_notes(job, accuracy, why_not_executed), *inspection.notes],
         evaluation=accuracy.evaluation,
         simulation=accuracy.simulation,
         engine_checks=accuracy.engine_checks,
@@ -105,12 +105,8 @@ def _engine_caveat(candidate: Candidate, goal: Goal, withheld: str | None) -> st
     return f"Built by {build.builder}, but planned for {planned}. To keep this builder, give --trt-version {built_by}."
 
 
-def _notes(job: Verification, accuracy: Accuracy, held_back: bool, why_not_executed: str | None) -> list[str]:
+def _notes(job: Verification, accuracy: Accuracy, why_not_executed: str | None) -> list[str]:
     notes, build = [], job.candidate.build
-    if held_back:
-        notes.append(
-            f"There is no --val, so {counted(len(job.val), 'sample')} of --calib were held back for validation."
-        )
     nodes = [node for model in (job.float_model, job.candidate.model) if model for node in model.nodes]
     if plugins := list(dict.fromkeys(node.op_type for node in nodes if is_plugin(node))):
         unseen = [name for name in job.float_model.output_names if name not in job.reference.output_names]

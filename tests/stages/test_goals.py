@@ -81,8 +81,8 @@ def test_versions_as_people_type_them(typed, version):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"trt_version": "8.5"}, "trt_version"),
-        ({"trt_version": "100"}, "trt_version"),
+        ({"trt_version": "8.5"}, "--trt-version"),
+        ({"trt_version": "100"}, "--trt-version"),
         ({"gpu": "h100", "trt_version": "rtx"}, "does not run on H100"),
         ({"gpu": "rtx5090", "trt_version": "8.6"}, "does not run on GeForce RTX 5090"),
         ({"gpu": "t4", "trt_version": "rtx", "precision": "int8"}, "no Conv in INT8"),
@@ -316,6 +316,6 @@ def test_a_release_for_8_6_is_served_and_exported_in_the_types_that_were_gated(t
 def test_the_next_command_after_a_pass_says_what_it_lacks(tmp_path, no_builder):
     job = Job(chain(16), tmp_path, count=8)
     overridden = run(job, overrides=[{"node": "conv1", "method": "max"}])
-    assert "Add your --config" in dict(overridden.answer())["Next"]
+    assert "with the same options, but require='executed'" in dict(overridden.answer())["Next"]
     pinned = run(job, "pinned", batch=4096, trt_version="11", fp32=["conv1"])
     assert pinned.speedup < 1 and "--fp32" not in dict(pinned.answer())["Command"]

@@ -17,7 +17,7 @@ from pipeline.verify.gate.class_checks import class_check
 from pipeline.verify.measure.evaluation import MOST_GROWTH, Evaluation, Interval, OperatingPoint, Score, held_figure
 from pipeline.verify.report.schema import RELATIVE_BASES
 
-KEEP_MORE_FLOAT = "Keep the layers at fault in float with --fp32, or calibrate on data like the validation data."
+KEEP_MORE_FLOAT = "Quantize again, with the layers at fault in --fp32, or with --calib like the validation data."
 NOTHING_FOUND = "Matching it proves nothing. Use data on which it responds, check --preprocess, or use --task raw."
 # All of these are chosen bounds.
 MIN_REFERENCE_METRIC = 1.0  # points; below this the float model gets nothing right, and any candidate would match it
@@ -153,9 +153,11 @@ def _enough_data(evaluation: Evaluation, limits: GateLimits, metric_passed: bool
         remedy = f"Give about {_samples_to_pass(evaluation, most, value, allowed, limits):,} or more with --val."
     else:
         message = f"The result is near the limit: with {samples}, the 95% interval spans it."
-        remedy = "No practical number of samples would decide it."
+        remedy = (
+            "No practical number of samples would decide it. For more room, `run` with a higher --search-retention."
+        )
         if decision.samples_needed:
-            remedy = f"About {decision.samples_needed:,} samples would decide it."
+            remedy = f"About {decision.samples_needed:,} samples would decide it: give more with --val."
     otherwise: Status = "fail" if limits.gate_on_bound or is_luck else "warn"
     return checked("enough-data", False, message, remedy, evaluation.samples, decision.samples_needed, otherwise)
 

@@ -25,7 +25,7 @@ def class_check(evaluation: Evaluation, limits: GateLimits, allowed_share: float
     if not classes:
         if limit is not None:
             message = f"--max-class-drop cannot be checked: {evaluation.metric.name} has no figure for each class."
-            yield checked("worst-class", False, message, "Leave it out, or give --task.", None, limit)
+            yield checked("worst-class", False, message, "Give --task, if the model has classes.", None, limit)
         return
     allowance = max(CLASS_ALLOWANCE * allowed_share, LEAST_ALLOWANCE)
     lost = [score for score in classes if is_lost(score, evaluation, allowance)]
@@ -33,7 +33,7 @@ def class_check(evaluation: Evaluation, limits: GateLimits, allowed_share: float
     failing = lost if limit is None else [score for score in judged if score.drop > limit]
     if not judged:
         message = f"No class is lost, but none has the {MIN_CLASS_EXAMPLES} examples needed to measure its drop."
-        remedy = "Give more with --val, or leave --max-class-drop out."
+        remedy = "Give more samples with --val."
         yield checked("worst-class", limit is None, message, remedy, None, limit)
         return
     worst = (failing or judged)[0]

@@ -17,6 +17,7 @@ from pipeline.verify.report.schema import Findings, Quantization, Report, reache
 ENGINE_REMEDY = (
     "The engine is at fault, not the quantization. Build it again without a timing cache, or change TensorRT."
 )
+WHY_FLOAT = "The layers' table in report.html says why each is in float."
 EVIDENCE_REMEDIES = {
     "built": "Build an engine: `trt-pipeline doctor` says what to install.",
     "executed": "Verify the engine on a machine with a GPU.",
@@ -27,7 +28,7 @@ def release_checks(findings: Findings, limits: GateLimits) -> Iterator[Check]:
     """Yields the checks of the quantized share, the search, the audit, the speed-up and the evidence."""
     yield from _plan(findings.quantization, findings.audit, limits)
     if findings.audit:
-        remedy = "The engine does not compute what was simulated. `trt-pipeline lint` names the usual causes."
+        remedy = "The engine does not compute what was simulated. Run `lint` on the model for the usual causes."
         message = f"Engine against plan: {findings.audit.summary()}."
         yield checked("audit", findings.audit.passed, message, remedy, len(findings.audit.mismatches), 0)
     yield from _speed(findings, limits)
@@ -77,7 +78,7 @@ def baseline_check(findings: Findings, baseline: Report, limits: GateLimits) -> 
             "The baseline was judged on other data, so only the drops from float are compared: "
             f"{figure(now_drop, now.reference)} against its {figure(then_drop, then.reference)}"
         )
-    remedy = "`trt-pipeline diff` shows what changed between the two."
+    remedy = "Run `diff` on the two folders to see what changed."
     check = checked("baseline", loss <= limit, f"{message}; at most {limit:g} may be lost.", remedy, loss, limit)
     if check.status == "pass" and not is_same_data:
         check.status, check.remedy = "warn", "Verify the baseline again on this data to compare the metric itself."
@@ -104,10 +105,11 @@ def _plan(quantization: Quantization | None, audit: Audit | None, limits: GateLi
         share = min(share, audit.quantized_share)
     message = f"{share:.1%} of multiply-adds are quantized; at least {limits.min_int8:.1%} is required."
     if share or limits.min_int8:
-        remedy = "`trt-pipeline explain` says why each layer is float."
-        yield checked("int8-share", share >= limits.min_int8, message, remedy, share, limits.min_int8)
+        yield checked("int8-share", share >= limits.min_int8, message, WHY_FLOAT, share, limits.min_int8)
     elif quantization.fell_back or quantization.precision != "FP16":
-        yield checked("int8-share", False, "No layer is quantized.", "Expect no gain in speed.", 0, 0, "warn")
+        yield checked(
+            "int8-share", False, "No layer is quantized.", f"Expect no gain in speed. {WHY_FLOAT}", 0, 0, "warn"
+        )
     if search := quantization.search:
         message = (
             f"On {counted(search.samples, 'sample')} of the calibration data, the plan reached "
@@ -130,13 +132,13 @@ def _speed(findings: Findings, limits: GateLimits) -> Iterator[Check]:
     gain = measured.speedup if measured else None
     alternative = "FP16" if findings.engine_checks else "float"
     if gain is None:
-        remedy = "Verify the engine on a GPU, or leave --min-speedup out of this job."
+        remedy = "An estimate does not count, so verify the engine on a GPU."
         yield checked("speedup", False, "No speed-up could be measured.", remedy, None, limits.min_speedup)
     else:
         message = (
             f"It runs at {gain:.2f} times the speed of {alternative}; at least {limits.min_speedup:g} is required."
         )
-        remedy = f"Try --tune, or ship {alternative}."
+        remedy = f"Ship {alternative} in its place."
         yield checked("speedup", gain >= limits.min_speedup, message, remedy, gain, limits.min_speedup)
 
 
@@ -147,6 +149,6 @@ def _estimated_speed(findings: Findings) -> Iterator[Check]:
         return
     for estimate in findings.estimates:
         if estimate.speedup < MIN_USEFUL_SPEEDUP:
-            message = f"On {estimate.place}: {estimate.headline()}"
-            remedy = "--precision auto ships the fastest that passes."
+            message = f"Quantizing gains little or nothing on {estimate.place}, by estimate."
+            remedy = "`run` with --precision auto ships the fastest precision that passes."
             yield checked("estimated-speed", False, message, remedy, estimate.speedup, MIN_USEFUL_SPEEDUP, "warn")

@@ -35,7 +35,7 @@ def apply_gate(
 
 def has_diverged(report: Report) -> bool:
     """Returns whether a check failed that compares the candidate's outputs with the float model's."""
-    return any(check.name in DIVERGENCE_CHECKS for check in report.failures)
+    return any(check.name in DIVERGENCE_CHECKS and check.value is not None for check in report.failures)
 
 
 def blame_engine(report: Report, limits: GateLimits) -> Diagnosis | None:

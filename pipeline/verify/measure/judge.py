@@ -11,7 +11,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
 from pipeline.core.options import Budget
 from pipeline.core.runtime.parallel import in_order
-from pipeline.core.runtime.progress import log, track
+from pipeline.core.runtime.progress import track, warn_unless_reported
 from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Batch, Source
 from pipeline.core.sqnr import MAX_DB
@@ -84,7 +84,7 @@ class Judge:
                 break
         self.measure: str = scoring.metrics.names[0]
         for note in scoring.notes:
-            log.warning("%s", note)
+            warn_unless_reported(note)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_batches": {}}

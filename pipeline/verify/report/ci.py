@@ -22,21 +22,23 @@ def markdown_summary(report: Report) -> str:
     """Returns the text of summary.md."""
     title = f"## {MARKS[report.verdict]} {report.verdict.upper()}: {_text(report.float_model.name)}"
     blocks = [title, f"**{'Passed' if report.passed else 'Failed'}:** {_text(report.reason)}"]
-    if diagnosis := report.diagnosis:
-        blocks.append(f"**Cause:** {_text(diagnosis.message)}")
-    if report.remedy:
-        blocks.append(f"**Remedy:** {_text(report.remedy)}")
-    step = report.follow_up if report.passed else report.next_step
-    command = step.command if step else ""
-    blocks.append("\n".join(f"- **{label}:** {_text(text)}" for label, text in report.answer() if text != command))
-    if command:
-        blocks += ["Run:", f"    {printable(command)}"]  # indented, so that it stays text
+    for label, text in report.way_out():
+        if text != report.command:
+            blocks.append(f"**{label}:** {_text(text)}")
+    answer = [f"- **{label}:** {_text(text)}" for label, text in report.answer() if text != report.command]
+    blocks.append("\n".join(answer))
+    if report.command:
+        blocks += ["Run:", f"    {printable(report.command)}"]  # indented, so that it stays text
+    if report.command_note:
+        blocks.append(report.command_note)
     blocks.append(_table(("Fact", "Value"), report.facts()))
-    if urgent := [*report.failures, *report.warnings]:
-        blocks.append(_checks(report, urgent))
-    if passed := [check for check in report.checks if check.status == "pass"]:
+    if report.failures or report.warnings:
+        blocks.append(_checks(report, report.failures + report.warnings))
+    passed = [check for check in report.checks if check.status == "pass"]
+    if passed:
         blocks += [f"<details><summary>{len(passed)} checks passed</summary>", _checks(report, passed), "</details>"]
-    blocks += [f"Note: {_text(note)}" for note in report.notes]
+    for note in report.notes:
+        blocks.append(f"Note: {_text(note)}")
     if report.evaluation.worst:
         blocks.append(f"The samples that differ most are in `{SAMPLES_PAGE}`, on the machine that ran the gate.")
     return "\n\n".join(blocks) + "\n"
@@ -61,24 +63,24 @@ def _text(text: str) -> str:
 
 
 def junit_xml(report: Report) -> str:
-    """Returns the text of junit.xml. The first failure carries the diagnosis, and warnings pass."""
+    """Returns the text of junit.xml. Each failure carries the diagnosis and the remedy, and warnings pass."""
     counts = {"tests": str(len(report.checks)), "failures": str(len(report.failures)), "errors": "0"}
     root = ElementTree.Element("testsuites", counts, name="trt-pipeline")
     suite = ElementTree.SubElement(root, "testsuite", counts, name=printable(report.float_model.name))
     properties = ElementTree.SubElement(suite, "properties")
-    for name, value in (("verdict", report.verdict), ("evidence", report.evidence), *report.answer()):
+    answer = report.answer() + report.way_out()
+    for name, value in (("verdict", report.verdict), ("evidence", report.evidence), *answer):
         ElementTree.SubElement(properties, "property", name=name.lower(), value=printable(value))
-    cause = [report.diagnosis.message, report.diagnosis.remedy] if report.diagnosis else []
     for check in report.checks:
         case = ElementTree.SubElement(suite, "testcase", classname="trt-pipeline.gate", name=check.name)
+        lines = [f"Warning: {check.message}" if check.status == "warn" else check.message, report.advice(check)]
         if check.status == "fail":
-            lines = [check.message, check.remedy, *(cause if check is report.failures[0] else ())]
             detail = ElementTree.SubElement(case, "failure", message=printable(check.message))
+            lines += [text for _, text in report.way_out()]
         else:
-            lines = [f"Warning: {check.message}", check.remedy] if check.status == "warn" else [check.message]
             detail = ElementTree.SubElement(case, "system-out")
-        detail.text = "\n".join(map(printable, lines))
-    opening = (f"{label}: {printable(text)}" for label, text in report.answer())
+        detail.text = "\n".join(printable(line) for line in lines if line)
+    opening = (f"{label}: {printable(text)}" for label, text in answer)
     ElementTree.SubElement(suite, "system-out").text = "\n".join(opening)  # many CI pages hide the properties
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'

@@ -2,6 +2,7 @@
 
 import html
 import json
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +10,8 @@ from pydantic import Field, InstanceOf
 
 from pipeline.core.engine import Profile
 from pipeline.core.formats import Record, load_record
-from pipeline.core.output_folder import SAMPLES_PAGE
+from pipeline.core.locations import ELSEWHERE
+from pipeline.core.output_folder import HTML, SAMPLES_PAGE
 from pipeline.core.plan import Search
 from pipeline.core.recipe import Evidence
 from pipeline.core.runtime.timing import StageTimes
@@ -149,12 +151,11 @@ class Report(Findings):
 
     def advice(self, check: Check) -> str:
         """Returns a check's remedy, or "" where `remedy` gives a more specific one."""
-        is_covered = (
-            check.name in self.next_step.checks
-            if self.next_step
-            else self.diagnosis and check.name in DIVERGENCE_CHECKS
-        )
-        return "" if is_covered and check.status == "fail" else check.remedy
+        if check.status == "fail" and self.next_step:
+            return "" if check.name in self.next_step.checks else check.remedy
+        if check.status == "fail" and self.diagnosis and check.name in DIVERGENCE_CHECKS:
+            return ""
+        return "" if check.remedy == self.remedy else check.remedy
 
     @property
     def remedy(self) -> str:
@@ -173,18 +174,37 @@ class Report(Findings):
     def slower_than_fp16(self) -> bool:
         return is_slower(self.speedup or 1)
 
+    @property
+    def command(self) -> str:
+        """The command to run next, or ""."""
+        step = self.follow_up if self.passed else self.next_step
+        return step.command if step else ""
+
+    @property
+    def command_note(self) -> str:
+        """What a reader must know who finds the command in a file, where absolute paths are shortened."""
+        if f"{ELSEWHERE}/" not in self.command:
+            return ""
+        return f"Put the folders back in place of {ELSEWHERE}, or copy the whole command from the job's log."
+
     def answer(self) -> list[tuple[str, str]]:
         """Returns the (label, text) lines with which every form of the report opens."""
-        step = self.follow_up if self.passed else self.next_step
         lines = [
             ("Ship" if self.passed else "Do not ship", _what(self)),
             ("Speed", _speed(self)),
             ("Accuracy", _accuracy(self)),
             ("Engine", self.engine_caveat),
-            ("Next", step.text if step and step.command and self.passed else ""),
-            ("Command" if self.passed else "Next", step.command if step else ""),
         ]
-        return [(label, text) for label, text in lines if text]
+        if self.passed and self.follow_up:
+            lines += [("Next", self.follow_up.text), ("Command", self.command)]
+        return _with_text(lines)
+
+    def way_out(self) -> list[tuple[str, str]]:
+        """Returns the (label, text) lines that follow the failed checks."""
+        if self.passed:
+            return []
+        cause = self.diagnosis.message if self.diagnosis else ""
+        return _with_text([("Cause", cause), ("Remedy", self.remedy), ("Next", self.command)])
 
     def facts(self) -> list[tuple[str, str]]:
         """Returns the further (label, text) lines that the terminal and summary.md both show."""
@@ -215,26 +235,38 @@ class Report(Findings):
         tried = quantization.trade_off if quantization else None
         return lines + [("Tuned", text) for text in (tried.measured() if tried else ())]
 
-    def summary(self) -> str:
-        """Returns the verdict and its details, as the terminal shows them."""
-        lines = self.answer() + self.facts()
-        lines += [("Failed", f"{check.message} {self.advice(check)}") for check in self.failures]
-        if self.diagnosis:
-            lines.append(("Cause", self.diagnosis.message))
-        if self.remedy:
-            lines.append(("Remedy", self.remedy))
-        lines += [("Warning", f"{check.message} {check.remedy}") for check in self.warnings]
-        lines += [("Note", note) for note in self.notes]
-        lines += self.times.facts()
-        if self.folder:
-            lines.append(("Files", f"{self.folder}: {', '.join(self.files)}"))
-        if self.folder and self.evaluation.worst:
-            lines.append(("Samples", f"{self.folder / SAMPLES_PAGE}: those that differ most; no part of the release"))
+    def summary(self, already_shown: Container[str] = ()) -> str:
+        """Returns the verdict as the terminal shows it: what to do, then the details.
+
+        It leaves out the warnings and notes whose text is `already_shown`.
+        """
+        opening, details = self.answer(), self.facts()
+        for check in self.failures:
+            opening.append(("Failed", f"{check.message} {self.advice(check)}"))
+        opening += self.way_out()
+        for check in self.warnings:
+            if check.message not in already_shown:
+                opening.append(("Warning", f"{check.message} {check.remedy}"))
+        for note in self.notes:
+            if note not in already_shown:
+                details.append(("Note", note))
+        details += [*self.times.facts(), *self._places()]
+
+        width = max(len(label) for label, _ in opening + details)
+        lines = [f"Verdict: {self.verdict.upper()}"]
+        for label, text in [*opening, ("", ""), *details]:
+            lines.append(f"  {label:<{width}}  {printable(text)}".rstrip())
+        return "\n".join(lines)
+
+    def _places(self) -> list[tuple[str, str]]:
+        if self.folder is None:
+            return []
+        lines = [("Files", f"{self.folder}: {', '.join(self.files)}")]
         if self.last_good and self.last_good.is_dir() and not self.passed:
             lines.append(("Last good", str(self.last_good)))
-        width = max(len(printable(label)) for label, _ in lines)
-        body = (f"  {printable(label):<{width}}  {printable(text).rstrip()}" for label, text in lines)
-        return "\n".join([f"Verdict: {self.verdict.upper()}", *body])
+        if self.evaluation.worst:
+            lines.append(("Samples", f"{self.folder / SAMPLES_PAGE}: those that differ most; no part of the release"))
+        return [*lines, ("Report", str(self.folder / HTML))]
 
     def _repr_html_(self) -> str:
         """Returns the page for a notebook, in a frame that keeps its styles apart."""
@@ -246,6 +278,10 @@ class Report(Findings):
         values = self.model_dump(mode="json")
         first = {key: values[key] for key in ("format", "version", "verdict", "evidence")}
         return json.dumps({**first, "checks": values["checks"], **values}, indent=1) + "\n"
+
+
+def _with_text(lines: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(label, text) for label, text in lines if text]
 
 
 def _what(report: Report) -> str:

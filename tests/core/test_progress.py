@@ -1,0 +1,49 @@
+"""A warning appears once, and the time left only once it is credible."""
+
+import numpy as np
+import pytest
+
+import pipeline
+from pipeline.core.runtime.progress import how_far
+from pipeline.demo.dataset import write_demo
+from tests.graphs import Net, small_cnn
+from tests.quantizing import Job
+
+
+def test_a_warning_comes_once_for_all_gpus_and_again_in_the_next_call(tmp_path, caplog):
+    job = Job(small_cnn(), tmp_path, count=2)
+    for out in ("first", "second"):
+        caplog.clear()
+        job.quantize(out, gpu=["l4", "t4"], precision="int8")
+        assert caplog.text.count("the accuracy budget is not checked") == 1
+
+
+def test_what_the_summary_says_is_not_logged_too(tmp_path, caplog):
+    net = Net()
+    net.output(net.op("Relu", net.input()))
+    job = Job(net, tmp_path, count=8)
+    report = pipeline.run(job.model, calib=job.calib, out=tmp_path / "run", backend="simulate", float="fp32")
+    assert "No layer is quantized" in report.summary() and "is quantized" not in caplog.text
+    job.quantize()
+    assert caplog.text.count("is quantized") == 1
+
+
+def test_a_corrupt_file_is_named_once(tmp_path, caplog, few_resamples):
+    model, _ = write_demo(tmp_path, calib=1, val=2)
+    (tmp_path / "images/val/broken.png").write_text("no image")
+    report = pipeline.verify_model(model, model, val=tmp_path / "images/val", skip_corrupt=True, out=tmp_path / "out")
+    assert (report.summary() + caplog.text).count("broken.png") == 1
+
+
+@pytest.mark.parametrize(
+    ("seconds_each", "left"),
+    [
+        ([20, 1, 1], None),
+        ([20, *[1] * 29], "70 s"),  # starting up does not count
+        ([*[4] * 20, *[1] * 10], None),  # the pace is still changing
+        ([0.001] * 30, None),
+    ],
+)
+def test_the_time_left_waits_for_a_steady_pace(seconds_each, left):
+    count = f"{len(seconds_each)} of 100"
+    assert how_far(np.cumsum(seconds_each), 100) == (f"{count}, about {left} left" if left else count)
