@@ -94,7 +94,7 @@ def add_server_verdict(report: Report, served: Report, view: ServerView) -> None
 
 def write_server_report(shown: Report, json_path: Path, html_path: Path) -> None:
     """Writes the report on a server's model, which must be public."""
-    from pipeline.verify.report.html import html_report  # matplotlib is slow to import
+    from pipeline.verify.report.html import html_report  # a device that only serves has no Jinja
 
     write_atomic(json_path, shown.to_json())
     write_atomic(html_path, html_report(shown, None, None))

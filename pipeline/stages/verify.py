@@ -364,7 +364,7 @@ def _stage_page(ws: Workspace, report: Report, candidate: Candidate) -> None:
     stats = stats if stats is None or stats.is_file() else ws.find(STATS)
 
     def draw() -> None:
-        from pipeline.verify.report.html import html_report  # matplotlib is slow to import
+        from pipeline.verify.report.html import html_report  # a device that only serves has no Jinja
 
         write_atomic(ws.path(HTML), html_report(report, candidate.plan, load_stats(stats) if stats else None))
 

@@ -16,6 +16,7 @@ import pipeline
 from pipeline.cli import execute
 from pipeline.core.options import GateLimits
 from pipeline.core.recipe import Recipe
+from pipeline.demo.dataset import write_demo
 from pipeline.verify.engine.audit import Audit, NodeAudit
 from pipeline.verify.findings import checked
 from pipeline.verify.gate.invocation import Invocation
@@ -75,7 +76,6 @@ def failing(capsys):
     [
         ("--effort fast", "metric", "without --effort"),
         ("--min-int8 0.95", "search", "--min-int8 keeps the search"),
-        ("--search-retention 0 --min-sqnr -99 --fp32 conv0", "metric", "Keep harmful in float."),
     ],
 )
 def test_a_harmful_layer_is_mended(failing, options, check, words):
@@ -146,6 +146,26 @@ def test_a_call_with_objects_is_told_the_keywords_to_change(in_memory):
     report = pipeline.run(**given)
     changes = re.search(r"Call `run` with the same options, but (.*)\.", report.summary())[1]
     assert not report.command and pipeline.run(**given | eval(f"dict({changes})")).passed
+
+
+def test_the_layer_at_fault_joins_those_that_are_kept_in_float(failing):
+    net = Net()
+    weight = net.kernel(k=1)
+    shifted = net.op("Abs", net.op("Add", net.block(net.block(net.input())), net.const(60)))
+    harmful = net.conv(shifted, k=1, weight=weight, bias=-60 * weight.sum((1, 2, 3)), name="harmful")
+    save(net.output(net.conv(harmful, k=1)))
+    remedy, command = failing(f"{RUN} --search-retention 0.5 --min-sqnr -99 --fp32 conv0", "metric")
+    assert remedy.startswith("Keep harmful in float.") and "--fp32 conv0 --fp32 harmful" in command
+    assert paste(command) == 0
+
+
+def test_a_detector_that_fails_every_accuracy_check_is_mended(failing):
+    write_demo(Path(), calib=32, val=48)
+    data = f"--calib data.yaml --val data.yaml --out {shlex.quote(OUT)} --min-retention 0.95"
+    remedy, command = failing(f"run model.onnx {data} --backend simulate --percentile 90 --effort fast", "metric")
+    checks = {"worst-class", "precision", "recall", "score-drift", "output-error", "worst-case"}
+    assert checks < set(stored()["next_step"]["checks"]) and "without --effort, --percentile" in remedy
+    assert paste(command) == 0
 
 
 def test_a_regression_is_shown_by_diff(failing, capsys):

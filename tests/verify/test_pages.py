@@ -1,6 +1,7 @@
 """The parts of report.html that only an executed engine, a search or a plan of ours fills."""
 
 import numpy as np
+import pytest
 
 from pipeline.core.options import GateLimits
 from pipeline.core.plan import SearchStep, Sensitivity
@@ -11,6 +12,7 @@ from pipeline.qdq.read.as_plan import read_plan
 from pipeline.verify.engine.audit import Audit, NodeAudit
 from pipeline.verify.findings import Clipping, Probe
 from pipeline.verify.gate.verdict import apply_gate, blame_engine
+from pipeline.verify.report.charts import Axis, interval_chart
 from pipeline.verify.report.ci import markdown_summary
 from pipeline.verify.report.html import html_report
 from tests.reports import SEARCHED, engine, evaluation, findings, score
@@ -60,3 +62,26 @@ def test_every_section_is_there_in_order():
     places = [page.index(part) for part in parts]
     assert places == sorted(places)
     assert "2.00 times FP16's speed, measured" in markdown_summary(report)
+
+
+@pytest.mark.parametrize(
+    ("axis", "labels"),
+    [
+        (Axis("", 0.9851, 1.0013, percent=True), ["99%", "99.5%", "100%"]),
+        (Axis("", 0.99998, 1.000001, percent=True), ["99.998%", "99.9985%", "99.999%", "99.9995%", "100%"]),
+        (Axis("", 0.5, 1.5, whole=True), ["1"]),
+        (Axis("", 0.7, -0.25), ["-0.2", "0", "0.2", "0.4", "0.6"]),
+        (Axis.around("", [0, 0]), ["-0.01", "-0.005", "0", "0.005", "0.01"]),
+    ],
+)
+def test_ticks_are_round_and_on_the_axis(axis, labels):
+    assert list(axis.ticks().values()) == labels
+    assert all(0 <= axis.at(value) <= 100 for value in axis.ticks())
+
+
+@pytest.mark.parametrize("max_drop", [None, 0.4])
+@pytest.mark.parametrize(("candidate", "verdict"), [(39.9, "pass"), (39, "fail")])
+def test_the_result_is_drawn_on_its_side_of_the_limit(max_drop, candidate, verdict):
+    chart = interval_chart(score(40, candidate).kept, 0.99, max_drop)
+    [(_, (value, _), _)] = chart.dots
+    assert [style for style, start, end in chart.bands if start <= value <= end] == [verdict]

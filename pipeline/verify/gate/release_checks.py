@@ -17,7 +17,7 @@ from pipeline.verify.report.schema import Findings, Quantization, Report, reache
 ENGINE_REMEDY = (
     "The engine is at fault, not the quantization. Build it again without a timing cache, or change TensorRT."
 )
-WHY_FLOAT = "The layers' table in report.html says why each is in float."
+WHY_FLOAT = "report.html says why each layer is in float."
 EVIDENCE_REMEDIES = {
     "built": "Build an engine: `trt-pipeline doctor` says what to install.",
     "executed": "Verify the engine on a machine with a GPU.",

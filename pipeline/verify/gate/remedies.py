@@ -128,7 +128,8 @@ def _for_own_model(report: Report, plan: Plan, call: Invocation) -> NextStep:
         text = f"FP16 loses too much here, so use FP32 in its place. {MAY_NOT}"
         return call.as_run(text, float="fp32", precision=precision, plan=None)
     hindering = [name for name in HINDERING if options.get(name) not in (None, [], NEUTRAL_VALUES.get(name))]
-    if "data-range" in warnings or (cause == "clipping" and "data-clipping" in warnings):
+    clips_by_choice = any(name in hindering for name in ("method", "percentile", "calibrator", "thresholds"))
+    if "data-range" in warnings or (cause == "clipping" and "data-clipping" in warnings and not clips_by_choice):
         text = f"The calibration data does not cover the validation data. Give other samples like it as {OTHER_DATA}."
         return call.as_run(f"{text} {MAY_NOT}", calib=OTHER_DATA, **dict.fromkeys(hindering))
     if hindering or (search is None and call.candidate_path):
@@ -143,6 +144,8 @@ def _for_own_model(report: Report, plan: Plan, call: Invocation) -> NextStep:
     layers = _layers_at_fault(report, plan)
     if layers:
         return call.as_run(f"Keep {listed(layers)} in float. {MAY_NOT}", fp32=[*options.get("fp32", ()), *layers])
+    if options.get("search_retention", 1) < report.recipe["min_retention"]:
+        return call.as_run(f"--search-retention lets the search stop too early. {MAY_NOT}", search_retention=None)
     if search and search.reached < 1:
         stricter = _stricter_budget(report, search)
         text = f"The calibration data showed less loss than the validation data, so ask the search for {stricter:g}."

@@ -1,120 +1,148 @@
-"""The report's charts, as SVG data URIs. No chart holds a user's text: names go in the page around it."""
+"""What the report's charts show. chart.html.jinja draws them as SVG that fits any width, with text of one size."""
 
-import base64
-import io
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pipeline.core.speed_records import TriedPlans
 from pipeline.core.stats import TensorStats
 from pipeline.verify.measure.evaluation import Loss
 
-INK, MUTED, BLUE, ORANGE, GREEN, RED = "#1f2937", "#6b7280", "#2563eb", "#d97706", "#15803d", "#b91c1c"
 HISTOGRAM_BINS = 80  # chosen for the chart's width
 MAX_SHOWN_DB = 70.0  # chosen: higher SQNRs are drawn here, so that they do not flatten the rest
+MOST_TICKS = 5  # what a phone has room for
+MARGIN = 0.1  # of an axis's span, on each side of its values
+Point = tuple[float, float]
 
 
-def interval_chart(metric: Loss, min_retention: float, max_drop: float | None) -> str:
-    """Draws the metric's estimate and interval against the limit."""
-    on_retention = max_drop is None
-    value = metric.retention if on_retention else metric.drop
-    interval = metric.retention_interval if on_retention else metric.drop_interval
-    limit, unchanged = (min_retention, 1.0) if max_drop is None else (max_drop, 0.0)
-    low, high = (interval.low, interval.high) if interval else (value, value)
-    marks = (low, high, value, limit, unchanged)
-    margin = (max(marks) - min(marks)) * 0.12 or 0.01
-    left, right = min(marks) - margin, max(marks) + margin
-    axes = _axes(9.6, 1.25, bottom=0.36, left=0.02, top=0.82)
-    axes.axvspan(limit, right, color=GREEN if on_retention else RED, alpha=0.09, linewidth=0)
-    axes.axvspan(left, limit, color=RED if on_retention else GREEN, alpha=0.09, linewidth=0)
-    for at, word, colour in ((limit, "limit", RED), (unchanged, "float", MUTED)):
-        axes.axvline(at, color=colour, linewidth=1, linestyle="--")
-        if word == "limit" or abs(limit - unchanged) > (right - left) / 20:
-            axes.text(at, 1.1, word, color=colour, ha="center", fontsize=9)
-    axes.plot([low, high], [0, 0], color=INK, linewidth=2.5, marker="|", markersize=12, markeredgewidth=2)
-    axes.plot([value], [0], "o", color=BLUE, markersize=10)
-    axes.set(xlim=(left, right), ylim=(-1, 1), yticks=[])
-    axes.spines["left"].set_visible(False)
-    axes.set_xlabel("share of the float metric kept" if on_retention else "drop from the float metric")
-    if on_retention:
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-    return _data_uri(axes)
+@dataclass(frozen=True)
+class Axis:
+    """An axis from `start`, at the left or the top, to `end`."""
+
+    title: str
+    start: float
+    end: float
+    percent: bool = False
+    whole: bool = False  # its ticks are whole numbers
+
+    @classmethod
+    def around(cls, title: str, values: Sequence[float], percent: bool = False, falling: bool = False) -> "Axis":
+        """Returns an axis that holds the values, with a margin."""
+        low, high = min(values), max(values)
+        margin = (high - low) * MARGIN or abs(high) / 100 or 0.01
+        start, end = sorted((low - margin, high + margin), reverse=falling)
+        return cls(title, start, end, percent)
+
+    def at(self, value: float) -> float:
+        """Returns a value's place, in percent of the axis's length."""
+        return round(100 * (value - self.start) / (self.end - self.start), 2)
+
+    def ticks(self) -> dict[float, str]:
+        """Returns round values, each with its label."""
+        low, high = sorted((self.start, self.end))
+        least = max((high - low) / MOST_TICKS, 1 if self.whole else 0)
+        power = 10.0 ** math.floor(math.log10(least))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+        ticks = {}
+        for index in range(math.ceil(low / step), math.floor(high / step) + 1):
+            value = index * step
+            ticks[value] = f"{100 * value:.9g}%" if self.percent else f"{value:.9g}"
+        return ticks
 
 
-def sensitivity_chart(series: dict[str, Sequence[float | None]], in_float: Sequence[int]) -> str:
-    """Draws the SQNR of each layer, worst at the top. Layers count from 1, as in the table."""
-    axes = _axes(9.6, 2.9, bottom=0.16, left=0.065, top=0.88)
-    styles = {"accumulated": (INK, "-"), "weights alone": (BLUE, "o"), "activations alone": (ORANGE, "s")}
+@dataclass
+class Chart:
+    """Marks on two axes, or along one. Each mark begins with its style, which is a class of report.css."""
+
+    x: Axis
+    y: Axis | None = None
+    bands: list[tuple[str, float, float]] = field(default_factory=list)  # from one x to another
+    lines: list[tuple[str, Sequence[Point]]] = field(default_factory=list)
+    dots: list[tuple[str, Point, str]] = field(default_factory=list)  # each with a label, or ""
+    legend: dict[str, str] = field(default_factory=dict)  # by style
+
+    def add_rule(self, style: str, label: str, x: float) -> None:
+        """Adds an upright line."""
+        ends = (self.y.start, self.y.end) if self.y else (0, 1)
+        self.lines.append((style, [(x, y) for y in ends]))
+        self.legend[style] = label
+
+    def place(self, point: Point) -> Point:
+        """Returns a point in percent of the width and the height. Without an axis, y runs from 0 to 1."""
+        return self.x.at(point[0]), self.y.at(point[1]) if self.y else 100 * point[1]
+
+
+def interval_chart(metric: Loss, min_retention: float, max_drop: float | None) -> Chart:
+    """Shows the metric's estimate and interval against the limit."""
+    if max_drop is None:
+        value, interval, limit, unchanged = metric.retention, metric.retention_interval, min_retention, 1.0
+        title, below, above = "share of the float metric kept", "fail", "pass"
+    else:
+        value, interval, limit, unchanged = metric.drop, metric.drop_interval, max_drop, 0.0
+        title, below, above = "drop from the float metric", "pass", "fail"
+    ends = [interval.low, interval.high] if interval else []
+    chart = Chart(Axis.around(title, [*ends, value, limit, unchanged], percent=max_drop is None))
+    chart.bands += [(below, chart.x.start, limit), (above, limit, chart.x.end)]
+    chart.dots.append(("dot blue", (value, 0.5), ""))
+    chart.legend["dot blue"] = "result"
+    if interval:
+        chart.lines.append(("line thick", [(end, 0.5) for end in ends]))
+        chart.legend["line thick"] = "95% interval"
+    chart.add_rule("line dashed red", "limit", limit)
+    chart.add_rule("line dashed", "float model", unchanged)
+    return chart
+
+
+def sensitivity_chart(series: Mapping[str, Mapping[int, float]], layers: int, in_float: Sequence[int]) -> Chart:
+    """Shows the SQNR of each layer, by its number in the table, with the worst at the top."""
+    styles = {"weights alone": "dot small blue", "activations alone": "dot small orange", "accumulated": "line"}
+    points = {}
     for label, values in series.items():
-        shown = np.minimum(np.array(values, float), MAX_SHOWN_DB)
-        colour, style = styles[label]
-        known = np.flatnonzero(~np.isnan(shown))
-        axes.plot(known + 1, shown[known], style if style != "-" else ".-", color=colour, label=label, markersize=4)
-    for order, index in enumerate(in_float):
-        axes.axvspan(index + 0.5, index + 1.5, color=MUTED, alpha=0.14, linewidth=0, label=None if order else "float")
-    axes.invert_yaxis()
-    axes.set(xlabel="layer", xlim=(0.5, len(shown) + 0.5), ylabel="signal to noise, dB")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(axis="y", color="#e5e7eb")
-    axes.legend(frameon=False, ncols=4, loc="lower left", bbox_to_anchor=(0, 1), fontsize=9, borderaxespad=0)
-    return _data_uri(axes)
+        points[label] = [(number, min(sqnr, MAX_SHOWN_DB)) for number, sqnr in values.items()]
+    shown = [sqnr for each in points.values() for _, sqnr in each]
+    chart = Chart(Axis("layer", 0.5, layers + 0.5, whole=True), Axis.around("SQNR in dB", shown))
+    for label, each in points.items():
+        style = styles[label]
+        chart.legend[style] = label
+        if style == "line":
+            chart.lines.append((style, each))
+            style = "dot tiny"
+        chart.dots += [(style, point, "") for point in each]
+    for number in in_float:
+        chart.bands.append(("grey", number - 0.5, number + 0.5))
+        chart.legend["band grey"] = "in float"
+    return chart
 
 
-def trade_off_chart(tried: TriedPlans, wanted: float | None) -> str:
-    """Draws accuracy against estimated time for the plans that were tried. They count from 1, as in the table."""
-    axes = _axes(9.6, 3.0, bottom=0.16, left=0.085, top=0.9)
-    judged = [(number, each) for number, each in enumerate(tried.plans, 1) if each.retention is not None]
-    for number, each in judged:
-        at = (each.estimated_ms, each.retention or 0)
-        axes.plot(*at, "o", color=GREEN if each.chosen else BLUE, markersize=11 if each.chosen else 7)
-        axes.annotate(
-            f"{number}, chosen" if each.chosen else str(number), at, (9, -3), textcoords="offset points", fontsize=9
-        )
-    axes.axvline(tried.fp16_ms, color=MUTED, linewidth=1, linestyle="--", label="plain FP16's estimated time")
-    if wanted is not None:
-        axes.axhline(wanted, color=RED, linewidth=1, linestyle="--", label="budget")
-    axes.update_datalim([(tried.fp16_ms, 1.0)])
-    axes.margins(0.12)
-    axes.set(xlabel="estimated milliseconds", ylabel="share kept, simulated")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(color="#e5e7eb")
-    axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1), fontsize=9, borderaxespad=0)
-    return _data_uri(axes)
+def plans_chart(tried: TriedPlans, wanted: float | None) -> Chart | None:
+    """Shows accuracy against estimated time for the plans that were judged, by their numbers in the table."""
+    dots = []
+    for number, plan in enumerate(tried.plans, 1):
+        if plan.retention is not None:
+            dots.append(("dot green" if plan.chosen else "dot blue", (plan.estimated_ms, plan.retention), str(number)))
+    if not dots:
+        return None
+    times, kept = zip(*(point for _, point, _ in dots), strict=True)
+    x = Axis.around("estimated milliseconds", [*times, tried.fp16_ms])
+    y = Axis.around("share kept", [*kept, 1.0, wanted or 1.0], percent=True, falling=True)
+    chart = Chart(x, y, dots=dots, legend={"dot green": "chosen"})
+    chart.add_rule("line dashed", "plain FP16", tried.fp16_ms)
+    if wanted:
+        chart.lines.append(("line dashed red", [(x.start, wanted), (x.end, wanted)]))
+        chart.legend["line dashed red"] = "budget"
+    return chart
 
 
-def histogram_chart(stats: TensorStats, threshold: float) -> str:
-    """Draws a tensor's calibration histogram with its threshold."""
+def histogram_chart(stats: TensorStats, threshold: float) -> Chart:
+    """Shows a tensor's calibration histogram, and what its threshold clips."""
     centres, counts = stats.magnitudes()
     edges = np.linspace(0, (max(stats.amax, threshold) or 1) * 1.04, HISTOGRAM_BINS + 1)
-    heights = np.histogram(centres, edges, weights=counts)[0]
-    axes = _axes(3.1, 1.8, bottom=0.24, left=0.16, top=0.96)
-    axes.stairs(np.log10(heights + 1), edges, fill=True, color=BLUE, alpha=0.75)
-    axes.axvspan(threshold, edges[-1], color=RED, alpha=0.08, linewidth=0)
-    axes.axvline(threshold, color=RED, linewidth=1.2)
-    axes.set(xlim=(0, edges[-1]), xlabel="magnitude", ylabel="log10 count")
-    axes.xaxis.set_major_locator(MaxNLocator(4))
-    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
-    return _data_uri(axes)
-
-
-def _axes(width: float, height: float, bottom: float, left: float, top: float) -> Axes:
-    axes = Figure((width, height)).add_axes((left, bottom, 0.98 - left, top - bottom))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.spines[["left", "bottom"]].set_color("#9ca3af")
-    axes.tick_params(colors=MUTED, labelsize=8.5)
-    for label in (axes.xaxis.label, axes.yaxis.label):
-        label.set(color=MUTED, fontsize=9)
-    return axes
-
-
-def _data_uri(axes: Axes) -> str:
-    figure, stream = axes.get_figure(), io.BytesIO()
-    assert isinstance(figure, Figure)
-    with matplotlib.rc_context({"svg.hashsalt": "report", "svg.fonttype": "path"}):  # the same bytes each time
-        figure.savefig(stream, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Type")))
-    return f"data:image/svg+xml;base64,{base64.b64encode(stream.getvalue()).decode()}"
+    heights = np.log10(np.histogram(centres, edges, weights=counts)[0] + 1)
+    end, top = float(edges[-1]), float(heights.max()) * (1 + MARGIN) or 1
+    outline = zip(np.repeat(edges, 2).tolist(), [0, *np.repeat(heights, 2).tolist(), 0], strict=True)
+    chart = Chart(Axis("magnitude", 0, end), Axis("log10 of the count", top, 0, whole=True))
+    chart.bands.append(("fail", threshold, end))
+    chart.lines += [("area blue", list(outline)), ("line red", [(threshold, 0), (threshold, top)])]
+    return chart

@@ -3,8 +3,9 @@
 import base64
 import io
 import re
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -49,7 +50,7 @@ class Histogram:
     threshold: float
     sqnr: float
     clipped: float
-    chart: str
+    chart: charts.Chart
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,20 @@ class Picture:
 
 def html_report(report: Report, plan: Plan | None, stats: Stats | None) -> str:
     """Returns the text of report.html."""
-    plan = plan.flattened() if plan else None
-    rows = [_row(name, node, plan, report) for name, node in plan.nodes.items()] if plan else []
-    layers = [row for row in rows if row.node.op in WEIGHTED_OPS or row.node.macs]
-    numbered = {row.name for row in layers}
+    layers, other_nodes, histograms, plans_chart = [], [], [], None
+    if plan:
+        plan = plan.flattened()
+        for name, node in plan.nodes.items():
+            if node.op in WEIGHTED_OPS or node.macs:
+                layers.append(_row(name, node, plan, report))
+            else:
+                other_nodes.append(_row(name, node, plan, report))
+        if stats:
+            histograms = _histograms(report, plan, stats)
+        if plan.trade_off:
+            plans_chart = charts.plans_chart(plan.trade_off, plan.search.wanted if plan.search else None)
     evaluation, recipe = report.evaluation, report.recipe
-    return page_template("report.html.jinja").render(
+    return _template("report.html.jinja").render(
         report=report,
         evaluation=evaluation,
         evidence=EVIDENCE,
@@ -76,13 +85,13 @@ def html_report(report: Report, plan: Plan | None, stats: Stats | None) -> str:
         basis=BASES[evaluation.basis],
         interval_chart=charts.interval_chart(evaluation.metric.kept, recipe["min_retention"], recipe["max_drop"]),
         sensitivity_chart=_sensitivity_chart(layers),
-        trade_off=plan.trade_off if plan else None,
-        trade_off_chart=_trade_off_chart(plan) if plan else None,
+        tried=plan.trade_off if plan else None,
+        plans_chart=plans_chart,
         classes=sorted(evaluation.classes, key=lambda score: -score.drop * score.support**0.5)[:WORST_CLASSES],
         layers=layers,
-        other_nodes=[row for row in rows if row.name not in numbered],
+        other_nodes=other_nodes,
         max_rows=MAX_ROWS,
-        histograms=list(_histograms(report, plan, stats)) if plan and stats else [],
+        histograms=histograms,
         worst=evaluation.worst,
         samples_page=SAMPLES_PAGE,
     )
@@ -96,45 +105,44 @@ def _row(name: str, node: NodePlan, plan: Plan, report: Report) -> NodeRow:
     return NodeRow(name, node, accumulated, sensitivity, report.audit.nodes.get(name) if report.audit else None)
 
 
-def _sensitivity_chart(layers: list[NodeRow]) -> str | None:
-    series = {
-        "weights alone": [to_decibels(row.sensitivity.weights) if row.sensitivity else None for row in layers],
-        "activations alone": [to_decibels(row.sensitivity.activations) if row.sensitivity else None for row in layers],
-        "accumulated": [row.accumulated for row in layers],
-    }
-    known = {label: values for label, values in series.items() if any(value is not None for value in values)}
-    in_float = [index for index, row in enumerate(layers) if not row.node.quantized]
-    return charts.sensitivity_chart(dict(known), in_float) if known else None
+def _sensitivity_chart(layers: list[NodeRow]) -> charts.Chart | None:
+    series: dict[str, dict[int, float]] = defaultdict(dict)
+    in_float = []
+    for number, row in enumerate(layers, 1):
+        if row.sensitivity:
+            series["weights alone"][number] = to_decibels(row.sensitivity.weights)
+            series["activations alone"][number] = to_decibels(row.sensitivity.activations)
+        if row.accumulated is not None:
+            series["accumulated"][number] = row.accumulated
+        if not row.node.quantized:
+            in_float.append(number)
+    return charts.sensitivity_chart(series, len(layers), in_float) if series else None
 
 
-def _trade_off_chart(plan: Plan) -> str | None:
-    if plan.trade_off is None or all(each.retention is None for each in plan.trade_off.plans):
-        return None
-    return charts.trade_off_chart(plan.trade_off, plan.search.wanted if plan.search else None)
-
-
-def _histograms(report: Report, plan: Plan, stats: Stats) -> Iterator[Histogram]:
-    """Yields histograms for the quantizers with the lowest SQNR. Tensors that share a scale share one."""
-    groups = {name: each.tensors for each in plan.active_quantizers().values() for name in each.tensors}
+def _histograms(report: Report, plan: Plan, stats: Stats) -> list[Histogram]:
+    """Returns histograms for the quantizers with the lowest SQNR. Tensors that share a scale share one."""
+    groups = {}
+    for quantizer in plan.active_quantizers().values():
+        groups.update(dict.fromkeys(quantizer.tensors, quantizer.tensors))
+    histograms: list[Histogram] = []
     shown: set[str] = set()
-    count = 0
     for probed in sorted(report.probe.quantizers, key=lambda quantizer: quantizer.sqnr):
         tensors = [name for name in groups.get(probed.tensor, [probed.tensor]) if name in stats.tensors]
-        if count < HISTOGRAMS and tensors and shown.isdisjoint(tensors):
+        if len(histograms) < HISTOGRAMS and tensors and shown.isdisjoint(tensors):
             shown.update(tensors)
-            count += 1
             threshold = max(probed.high, -probed.low - (probed.high - probed.low) / 255)
             chart = charts.histogram_chart(pooled(stats.tensors[name] for name in tensors), threshold)
-            yield Histogram(probed.tensor, threshold, probed.sqnr, probed.share, chart)
+            histograms.append(Histogram(probed.tensor, threshold, probed.sqnr, probed.share, chart))
+    return histograms
 
 
 def samples_page(report: Report) -> str:
     """Returns the text of samples.html, which shows validation data and so is private, unlike the report."""
-    worst = [(sample, picture(sample.image)) for sample in report.evaluation.worst]
-    return page_template("samples.html.jinja").render(report=report, worst=worst)
+    worst = [(sample, _picture(sample.image)) for sample in report.evaluation.worst]
+    return _template("samples.html.jinja").render(report=report, worst=worst)
 
 
-def picture(path: str | None) -> Picture | None:
+def _picture(path: str | None) -> Picture | None:
     """Returns a thumbnail, or None for a sample that is no image or can no longer be read."""
     if path is None:
         return None
@@ -149,7 +157,8 @@ def picture(path: str | None) -> Picture | None:
     return Picture(f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}", width, height)
 
 
-def page_template(name: str) -> jinja2.Template:
+@cache
+def _template(name: str) -> jinja2.Template:
     """Returns a template of this folder."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),

@@ -185,7 +185,7 @@ class Report(Findings):
         """What a reader must know who finds the command in a file, where absolute paths are shortened."""
         if f"{ELSEWHERE}/" not in self.command:
             return ""
-        return f"Put the folders back in place of {ELSEWHERE}, or copy the whole command from the job's log."
+        return f"This file hides folders as {ELSEWHERE}/. The terminal or the job's log has the command in full."
 
     def answer(self) -> list[tuple[str, str]]:
         """Returns the (label, text) lines with which every form of the report opens."""
