@@ -115,9 +115,9 @@ class Evaluator:
         """Returns a judge of candidates on these samples."""
         return Judge(self.simulator.judged_part(self.source), self.reference, samples, self.task)
 
-    def simulator_from(self, base: Model, samples: int) -> Simulator:
+    def simulator_from(self, base: Model, samples: Source) -> Simulator:
         """Returns a simulator for trials that leave the first layers of this float model as they are."""
-        batches = self.data.spread(samples).batch_count
+        batches = samples.batch_count
         activations = FloatActivations(self.simulator.judged_part(base), self.macs, self.specs, batches, self.compute)
         return replace(self.simulator, activations=activations)
 

@@ -18,7 +18,7 @@ from pipeline.core.runtime.shapes import specs_for
 from pipeline.data.recording import RecordedRunner, Recording
 from pipeline.qdq.write import integer_arithmetic
 from pipeline.qdq.write.integer_arithmetic import GEMM, with_integer_arithmetic
-from pipeline.quantization.passes.weights import im2col
+from pipeline.quantization import float_pass
 from pipeline.quantization.simulator import FloatActivations
 from tests.graphs import Net, small_cnn
 from tests.quantizing import Job, placed
@@ -90,7 +90,7 @@ def test_a_damaged_measurement_is_made_again_and_old_ones_go(tmp_path):
 def test_tight_disk_and_memory_budgets_change_no_result(tmp_path, monkeypatch):
     job = Job(small_cnn(), tmp_path)
     wanted = job.sqnr(job.quantize(**LOOSE))
-    monkeypatch.setattr(im2col, "SPOOLED_BYTES", 1)
+    monkeypatch.setattr(float_pass, "SPOOLED_BYTES", 1)
     monkeypatch.setattr(models, "HUGE_WEIGHT_COUNT", 1)
     for module in (memory, runner):
         monkeypatch.setattr(module, "MAPPED_BYTES", 4096)

@@ -14,6 +14,7 @@ from pipeline.core.graph.model import Model
 from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan
 from pipeline.core.runtime.progress import log
+from pipeline.core.samples import Source
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.render import render_in_fp32
 from pipeline.quantization.evaluator import Trials
@@ -25,7 +26,7 @@ from pipeline.verify.measure.judge import Judge
 # All are set by judgement, to bound the time: a nano detector gets the fewest probes.
 SUSPECTS = 4
 FEWEST_PROBES, MOST_PROBES = 18, 64
-PROBES_MACS = 1e12  # probes x samples x the model's multiply-adds
+PROBES_MACS = 2.5e11  # probes x samples x the model's multiply-adds
 PROBES_NODES = 20_000  # probes x the model's nodes, since each loads the model anew
 MOST_SAMPLES = 16
 Groups = tuple[str, ...]
@@ -73,17 +74,15 @@ class _Probe:
 def _error_shares(state: QuantizationState) -> dict[str, float]:
     """Returns each movable group's share of the error, and records it in the plan for those probed singly."""
     plan, groups, evaluator = state.plan, state.plan.movable_groups, state.evaluator
-    samples = min(evaluator.probe_samples, MOST_SAMPLES, len(evaluator.data))
+    samples = _worst_samples(state)
 
     def probe() -> _Probe:
-        judge, simulator = (
-            evaluator.judge_on(evaluator.data.spread(samples)),
-            evaluator.simulator_from(state.model, samples),
-        )
-        return _Probe(state.model, plan, state.fitted, judge, simulator)
+        simulator = evaluator.simulator_from(state.model, samples)
+        return _Probe(state.model, plan, state.fitted, evaluator.judge_on(samples), simulator)
 
-    trials = Trials(probe, evaluator.trial_key("error shares", plan, state.fitted), evaluator.memo, evaluator.compute)
-    affordable = min(PROBES_MACS / max(plan.macs * samples, 1), PROBES_NODES / len(plan.nodes))
+    key = evaluator.trial_key(["error shares", samples.sample_hashes()], plan, state.fitted)
+    trials = Trials(probe, key, evaluator.memo, evaluator.compute)
+    affordable = min(PROBES_MACS / max(plan.macs * len(samples), 1), PROBES_NODES / len(plan.nodes))
     probes_left = int(np.clip(affordable, FEWEST_PROBES, MOST_PROBES))
     own_noise = _own_noise(plan)
     suspects = heapq.nlargest(SUSPECTS, groups, key=own_noise.__getitem__)
@@ -104,6 +103,16 @@ def _error_shares(state: QuantizationState) -> dict[str, float]:
         if len(block) == 1 and block[0] in plan.sensitivity:
             plan.sensitivity[block[0]].confirmed = round(error / total, 4)
     return {name: shares[name] for name in groups}
+
+
+def _worst_samples(state: QuantizationState) -> Source:
+    """Returns the samples that lose the most. A few of them hold as much of the error as many others would."""
+    assert state.judgement is not None
+    data, errors = state.evaluator.judged_data, state.judgement.sample_errors
+    count = min(state.evaluator.probe_samples // 2, MOST_SAMPLES)
+    if len(errors) != len(data):  # after a fault
+        return data.spread(count)
+    return data.subset(heapq.nlargest(count, range(len(data)), key=errors.__getitem__))
 
 
 def _own_noise(plan: Plan) -> dict[str, float]:

@@ -31,6 +31,7 @@ MOST_ROUNDS = 60  # of picks for one step, after the first moves have been picke
 OVERSHOOT = 1.25  # a step aims to remove this many times the excess error, since its gain is only predicted
 LEAST_STEP = 0.08  # of the error; changed roundings alone move it by nearly as much
 MOST_OVERSHOOT = 0.15  # of the allowed error
+LEAST_TIME_SAVED = 0.005  # by undoing moves, for which the whole plan is simulated again
 LEAST_TIME_SHARE = 1e-3  # no move counts as cheaper than this
 # A float layer costs more at batches above the planned one, so 1% of the multiply-adds also counts as 0.3% of time.
 ARITHMETIC_COST = 0.3
@@ -75,6 +76,7 @@ class _Search:
         self.shares = state.effects.error_shares
         self.moved: list[str] = []
         self.steps: list[SearchStep] = []
+        self.known_ms: dict[frozenset[str], float] = {}
         self.trials = self.returns = 0
         self.affordable = max(NODES_TRIED // len(self.plan.nodes) // 4, FEWEST_CANDIDATES)
         self.touched = self._groups_touched()
@@ -112,8 +114,8 @@ class _Search:
         while self.now.meets(self.aim) and self.returns < MOST_RETURNS:
             # In shares of the starting error, of which the moves have removed all but `now`.
             room = self._affordable_error(self.start) - self.now.error / max(self.start.error, 1e-30)
-            kept = self._fewer_moves(self._error_left(self.moved) + trust * room)
-            if kept == self.moved:
+            kept = self._needed(self.moved, [], self._error_left(self.moved) + trust * room)
+            if self._ms(kept) > (1 - LEAST_TIME_SAVED) * self._ms(self.moved):
                 return
             if kept not in rejected:
                 found, ms = self._try(kept)
@@ -127,18 +129,21 @@ class _Search:
             rejected.append(kept)
             trust /= 2
 
-    def _fewer_moves(self, most_error: float) -> list[str]:
-        """Returns the moves without those that save the most time for the error that comes back."""
-        kept, ms, error = self.moved, self._ms(self.moved), self._error_left(self.moved)
+    def _needed(self, moves: Moves, fixed: Moves, most_error: float) -> list[str]:
+        """Returns the moves without those that save the most time for the error that comes back. `fixed` stay made."""
+
+        def figures(kept: Moves) -> tuple[float, float]:
+            return self._ms([*fixed, *kept]), self._error_left([*fixed, *kept])
 
         def worth(move: str) -> float:
-            fewer = [other for other in self.moved if other != move]
-            return (ms - self._ms(fewer)) / max(self._error_left(fewer) - error, 1e-9)
+            ms_without, error_without = figures([other for other in moves if other != move])
+            return (ms - ms_without) / max(error_without - error, 1e-9)
 
-        candidates = heapq.nlargest(self.affordable, self.moved, key=lambda move: self._error_left([move]))
+        kept, (ms, error) = list(moves), figures(moves)
+        candidates = heapq.nlargest(self.affordable, moves, key=lambda move: self._error_left([move]))
         for move in sorted(candidates, key=worth, reverse=True):
             fewer = [other for other in kept if other != move]
-            if fewer and self._error_left(fewer) <= most_error and self._ms(fewer) <= self._ms(kept):
+            if fewer and self._error_left([*fixed, *fewer]) <= most_error and figures(fewer)[0] <= figures(kept)[0]:
                 kept = fewer
         return kept
 
@@ -181,8 +186,8 @@ class _Search:
         while picks := self._best_picks([*self.moved, *step], ms, (left - error_left) * total):
             step += picks
             left, ms = self._error_left([*self.moved, *step]) / total, self._ms([*self.moved, *step])
-            if left <= error_left:
-                return step
+            if left <= error_left:  # the last pick may have made earlier, cheaper ones needless
+                return self._needed(step, self.moved, error_left * total)
             if 1 - left >= WORTH * (ms / start_ms - 1):
                 worthwhile = list(step)
         return worthwhile
@@ -233,7 +238,10 @@ class _Search:
         return trial
 
     def _ms(self, moves: Moves) -> float:
-        return self.state.milliseconds(self._with(moves))
+        key = frozenset(moves)
+        if key not in self.known_ms:
+            self.known_ms[key] = self.state.milliseconds(self._with(moves))
+        return self.known_ms[key]
 
     def _try(self, moves: Moves) -> tuple[Judgement, float]:
         state, trial = self.state, self._with(moves)

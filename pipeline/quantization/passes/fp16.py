@@ -9,7 +9,7 @@ from functools import partial
 from pipeline.calibrators.amax import observe_amax
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.operators import ARITHMETIC_OPS, STEEP_OPS
-from pipeline.core.graph.traversal import before_plugins
+from pipeline.core.graph.traversal import before_plugins, input_dependent
 from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan
 from pipeline.core.runtime.progress import log
@@ -38,6 +38,13 @@ class Fp16Range(Pass):
     def applies(self, state: QuantizationState) -> bool:
         return state.plan.float_type == "fp16"
 
+    def observed_tensors(self, state: QuantizationState) -> list[str]:
+        """Returns those whose range a few samples cannot foretell. That costs less than another pass over the data."""
+        if not self.applies(state) or len(state.evaluator.data) <= 2 * FIRST_SAMPLES:
+            return []
+        model = before_plugins(state.model)
+        return [*(spec.name for spec in model.inputs if spec.is_float), *_steep_tensors(model)]
+
     def run(self, state: QuantizationState) -> None:
         model, data = before_plugins(state.observed.model), state.evaluator.data
         may_stop_early = len(data) > 2 * FIRST_SAMPLES and _is_foreseeable(model, state.observed.stats)
@@ -58,13 +65,24 @@ def _amax(state: QuantizationState, model: Model, samples: Source) -> dict[str, 
     return dict(evaluator.memo.value("FP16 range check", [evaluator.key, model.digest, len(samples)], measure))
 
 
+def _steep_tensors(model: Model) -> list[str]:
+    """Returns the tensors that can grow far more than those that they are computed from."""
+    found, varying = [], input_dependent(model)
+    for node in model.nodes:
+        if node.op_type == "Pow" and node.input[1] in model.weights:
+            exponent = model.weights[node.input[1]]
+            is_steep = exponent.min() < 0 or exponent.max() > 2
+        else:
+            is_steep = node.op_type in STEEP_OPS or (node.op_type == "Div" and node.input[1] not in model.weights)
+        if is_steep and node.output[0] in varying and model.specs[node.output[0]].is_float:
+            found.append(node.output[0])
+    return found
+
+
 def _is_foreseeable(model: Model, stats: Mapping[str, TensorStats]) -> bool:
     """Whether a sample with far larger values anywhere would show in the tensors that calibration has observed."""
-    for node in model.nodes:
-        divides = node.op_type == "Div" and node.input[1] not in model.weights
-        if node.op_type in STEEP_OPS or (divides and model.specs[node.output[0]].is_float):
-            return False
-    return bool(stats) and all(spec.name in stats for spec in model.inputs if spec.is_float)
+    inputs = [spec.name for spec in model.inputs if spec.is_float]
+    return bool(stats) and stats.keys() >= {*inputs, *_steep_tensors(model)}
 
 
 def _is_settled(amax: Mapping[str, float], stats: Mapping[str, TensorStats]) -> bool:

@@ -57,7 +57,8 @@ def distortion_trials(
     plan, model, evaluator = state.plan, state.observed.model, state.evaluator
 
     def prober() -> _Prober:
-        judge, simulator = evaluator.judge_on(evaluator.data.spread(samples)), evaluator.simulator_from(model, samples)
+        data = evaluator.data.spread(samples)
+        judge, simulator = evaluator.judge_on(data), evaluator.simulator_from(model, data)
         return _Prober(model, plan, stats, thresholds, judge, simulator)
 
     key = evaluator.trial_key(["distortion", thresholds, samples], plan, state.fitted)
