@@ -23,7 +23,7 @@ from pipeline.core.files import cannot_write, check_can_be_folder, hash_file
 from pipeline.core.locations import full_path, is_inside, recorded_path
 from pipeline.core.output_folder import ENGINES, EXPORTED, LEDGER, MANIFEST, PRIVATE, REJECTED_SUFFIX, WORK
 from pipeline.core.runtime.memo import Measurement
-from pipeline.core.runtime.progress import log
+from pipeline.core.runtime.progress import log, recorded_warnings, warn_unless_reported
 from pipeline.core.runtime.timing import StageTimes
 from pipeline.release.acceptance import remove_stale
 from pipeline.release.cache import Hasher, Store, duplicate, empty_folder, identity
@@ -106,7 +106,7 @@ class Workspace:
         self._inputs += [path for path in paths if path and path.absolute().parent != self._staging]
 
     def cached(self, stage: str, key: object, produce: Callable[[], T], kind: Any = Any, private: bool = False) -> T:
-        """Runs `produce`, or restores its return value and staged files from an earlier run with the same `key`.
+        """Runs `produce`, or restores its return value, warnings and staged files from a run with the same `key`.
 
         The value must be JSON, or of the dataclass or pydantic type given as `kind`. Calls may nest.
         A value that holds samples is `private`.
@@ -116,11 +116,15 @@ class Workspace:
         if earlier:
             log.info("%s: inputs unchanged, reusing the earlier result", stage)
             self.reused.append(stage)
-            return TypeAdapter(kind).validate_python(earlier.value)
+            for message in earlier.value["warnings"]:
+                warn_unless_reported(message)
+            return TypeAdapter(kind).validate_python(earlier.value["result"])
         before = self._staged()
-        value = produce()
+        with recorded_warnings() as warnings:
+            value = produce()
         written = [self.path(name) for name, mark in self._staged().items() if before.get(name) != mark]
-        store.store(stage, key, Measurement(TypeAdapter(kind).dump_python(value, mode="json"), {}), written)
+        stored = {"result": TypeAdapter(kind).dump_python(value, mode="json"), "warnings": warnings}
+        store.store(stage, key, Measurement(stored, {}), written)
         return value
 
     def reject_engines(self) -> None:

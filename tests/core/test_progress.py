@@ -10,11 +10,11 @@ from tests.graphs import Net, small_cnn
 from tests.quantizing import Job
 
 
-def test_a_warning_comes_once_for_all_gpus_and_again_in_the_next_call(tmp_path, caplog):
+def test_a_warning_comes_once_for_all_gpus_and_again_from_the_cache(tmp_path, caplog):
     job = Job(small_cnn(), tmp_path, count=2)
-    for out in ("first", "second"):
+    for _ in range(2):  # the second comes from the cache
         caplog.clear()
-        job.quantize(out, gpu=["l4", "t4"], precision="int8")
+        job.quantize(gpu=["l4", "t4"], precision="int8")
         assert caplog.text.count("the accuracy budget is not checked") == 1
 
 

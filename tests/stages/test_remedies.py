@@ -151,8 +151,8 @@ def test_a_call_with_objects_is_told_the_keywords_to_change(in_memory):
 def test_the_layer_at_fault_joins_those_that_are_kept_in_float(failing):
     net = Net()
     weight = net.kernel(k=1)
-    shifted = net.op("Abs", net.op("Add", net.block(net.block(net.input())), net.const(60)))
-    harmful = net.conv(shifted, k=1, weight=weight, bias=-60 * weight.sum((1, 2, 3)), name="harmful")
+    shifted = net.op("Abs", net.op("Add", net.block(net.block(net.input())), net.const(150)))
+    harmful = net.conv(shifted, k=1, weight=weight, bias=-150 * weight.sum((1, 2, 3)), name="harmful")
     save(net.output(net.conv(harmful, k=1)))
     remedy, command = failing(f"{RUN} --search-retention 0.5 --min-sqnr -99 --fp32 conv0", "metric")
     assert remedy.startswith("Keep harmful in float.") and "--fp32 conv0 --fp32 harmful" in command

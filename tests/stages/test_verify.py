@@ -262,12 +262,12 @@ def test_odd_names_stay_text_in_every_report(demo, tmp_path):
 
     page = Page((out / "report.html").read_text(encoding="utf-8"))
     assert not {"script", "i", "link", "a"} & set(page.tags)
-    assert page.addresses
-    assert all(address.startswith("data:image/") for address in page.addresses)
+    assert "svg" in page.tags and not page.addresses
     for text in (f"Class {shown}2 is lost", report.diagnosis.node.replace(odd, shown), model.name, "<i>&scene_"):
         assert text in page.text
     samples = Page((out / SAMPLES_PAGE).read_text(encoding="utf-8"))
     assert not {"script", "i", "link", "a"} & set(samples.tags) and "<i>&scene_" in samples.text
+    assert samples.addresses and all(address.startswith("data:image/") for address in samples.addresses)
     suite = ElementTree.parse(out / "junit.xml").find("testsuite")
     assert suite.get("name") == model.name
     assert int(suite.get("failures")) == len(suite.findall("testcase/failure")) == len(report.failures)

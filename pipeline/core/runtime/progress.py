@@ -6,6 +6,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -31,12 +33,16 @@ class _Warnings:
 
 
 _commands: list[_Warnings] = []  # those in progress; a context variable would not reach their threads
+_recordings: ContextVar[tuple[list[str], ...]] = ContextVar("recordings", default=())
 
 
 def _admit(record: logging.LogRecord) -> bool:
     """Spells out control characters, and drops a warning that the command has already given."""
     record.msg, record.args = printable(record.getMessage()), ()
-    if record.levelno < logging.WARNING or not _commands:
+    if record.levelno < logging.WARNING:
+        return True
+    _record(record.msg)
+    if not _commands:
         return True
     given = _commands[-1].given
     is_new = record.msg not in given
@@ -71,9 +77,26 @@ def warning_once(command: Command) -> Command:
 def warn_unless_reported(message: str, words: str = "") -> None:
     """Warns when the command ends, unless its summary then holds these words, or the message itself."""
     if _commands:
+        _record(message)
         _commands[-1].waiting[message] = words or message
     else:
         log.warning("%s", message)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Yields a list that receives this thread's warnings, so that a reused result can give them again."""
+    messages: list[str] = []
+    token = _recordings.set((*_recordings.get(), messages))
+    try:
+        yield messages
+    finally:
+        _recordings.reset(token)
+
+
+def _record(message: str) -> None:
+    for messages in _recordings.get():
+        messages.append(message)
 
 
 def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
