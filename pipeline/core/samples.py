@@ -80,11 +80,12 @@ class Batch:
 
     def with_padding_zeroed(self, outputs: Arrays) -> Arrays:
         """Returns the outputs with zeros at the padding tokens, whose values mean nothing."""
-        real = self.real_tokens
-        return {
-            name: array * real[..., None] if real is not None and array.shape[:-1] == real.shape else array
-            for name, array in outputs.items()
-        }
+        real, zeroed = self.real_tokens, dict(outputs)
+        if real is not None:
+            for name, array in outputs.items():
+                if array.shape[:-1] == real.shape:
+                    zeroed[name] = array * real[..., None]
+        return zeroed
 
 
 class Source(ABC):

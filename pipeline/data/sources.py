@@ -134,8 +134,9 @@ def _open_file(path: Path, model: Model, options: DataOptions, split: Split, lab
         return source_of_paths([path], path, model, options, labels)
     if suffix in (".pkl", ".pickle", ".pt", ".pth"):
         raise InputError(f"{path} is a pickle, which is never loaded. Save the arrays with np.savez.")
-    remedy = "Save the sheet as CSV" if suffix in (".xlsx", ".xls", ".ods") else f"Give --{split} {FORMS}"
-    raise InputError(f"{path} is not a known form of data. {remedy}.")
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{path} is not a known form of data. Save the sheet as CSV.")
+    raise InputError(f"{path} is not a known form of data. Give --{split} {FORMS}.")
 
 
 def _open_table(path: Path, model: Model, options: DataOptions, labels: bool) -> ItemSource:
@@ -186,7 +187,8 @@ def _open_folder(root: Path, model: Model, options: DataOptions, split: Split, l
         if labels:
             found = _labelled_images(data._replace(images=images), companions, model, options, split)
         return file_source(found or unlabelled(folder, images), folder, model, options)
-    if saved := [path for path in with_suffix(files, [".json"]) if not is_own_json(path)]:
+    saved = [path for path in with_suffix(files, [".json"]) if not is_own_json(path)]
+    if saved:
         return source_of_feeds(json_records(saved, folder), model, options, labels)
     raise InputError(f"{folder} holds no images, recordings, .npz or .npy files. Give --{split} {FORMS}.")
 

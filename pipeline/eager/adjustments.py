@@ -32,28 +32,9 @@ class Adjustments:
     def read(cls, model: Model, plan: Plan, fitted: Fitted, ports: Ports) -> "Adjustments":
         """Returns those of a plan for this prepared model."""
         found = cls()
-        for rescaling in plan.rescalings:
-            layers = [name for name in rescaling.nodes if (name, 0) in ports]
-            sinks = [name for name in layers if model.node[name].input[0] in rescaling.tensors]
-            if sinks and rescaling.technique != "ranges":
-                found.equalized[ports[sinks[0], 0]] = rescaling, fitted.factors(rescaling.tensors[0])
-        with_ranges = {each.tensors[0] for each in plan.rescalings if each.technique == "ranges"}
-        for region in channel_regions(model, plan) if with_ranges else ():
-            if region.tensors[0] in with_ranges and any(plan.nodes[layer.name].quantized for layer in region.sinks):
-                factors = fitted.factors(region.tensors[0])
-                for layer in (layer for layer in region.sinks if (layer.name, 0) in ports):
-                    found.ranges[ports[layer.name, 0]] = region.factors_of(layer.data, factors)
-        routes = OffsetRoutes(rescaled(model, plan, fitted), plan)
-        for (name, port), operand in ports.items():
-            entry = plan.nodes[name]
-            if entry.quantized and port in entry.inputs:
-                offsets = plan.quantizers[entry.inputs[port]].offsets
-                pieces = routes.concat_inputs(routes.model.node[name].input[port])
-                steps = np.array([offsets.get(routes.source(piece), 0) for piece in pieces], np.float32)
-                if len(pieces) > 1:
-                    steps = np.repeat(steps, [channel_count(routes.model, piece) for piece in pieces])
-                if steps.any():
-                    found.offsets[operand] = steps
+        found._read_equalized(model, plan, fitted, ports)
+        found._read_ranges(model, plan, fitted, ports)
+        found._read_offsets(model, plan, fitted, ports)
         return found
 
     def add_to(self, model: Model, plan: Plan, ports: Ports) -> Fitted:
@@ -86,6 +67,40 @@ class Adjustments:
                     quantizer.offsets = quantizer.offsets | {source: offset}
                     quantizer.padded_readers = quantizer.padded_readers + routes.padded_readers(source)
         return fitted
+
+    def _read_equalized(self, model: Model, plan: Plan, fitted: Fitted, ports: Ports) -> None:
+        for rescaling in plan.rescalings:
+            if rescaling.technique == "ranges":
+                continue
+            for name in rescaling.nodes:
+                if (name, 0) in ports and model.node[name].input[0] in rescaling.tensors:
+                    self.equalized[ports[name, 0]] = rescaling, fitted.factors(rescaling.tensors[0])
+                    break
+
+    def _read_ranges(self, model: Model, plan: Plan, fitted: Fitted, ports: Ports) -> None:
+        with_ranges = {each.tensors[0] for each in plan.rescalings if each.technique == "ranges"}
+        if not with_ranges:
+            return
+        for region in channel_regions(model, plan):
+            if region.tensors[0] in with_ranges and any(plan.nodes[layer.name].quantized for layer in region.sinks):
+                factors = fitted.factors(region.tensors[0])
+                for layer in region.sinks:
+                    if (layer.name, 0) in ports:
+                        self.ranges[ports[layer.name, 0]] = region.factors_of(layer.data, factors)
+
+    def _read_offsets(self, model: Model, plan: Plan, fitted: Fitted, ports: Ports) -> None:
+        routes = OffsetRoutes(rescaled(model, plan, fitted), plan)
+        for (name, port), operand in ports.items():
+            entry = plan.nodes[name]
+            if not entry.quantized or port not in entry.inputs:
+                continue
+            offsets = plan.quantizers[entry.inputs[port]].offsets
+            pieces = routes.concat_inputs(routes.model.node[name].input[port])
+            steps = np.array([offsets.get(routes.source(piece), 0) for piece in pieces], np.float32)
+            if len(pieces) > 1:
+                steps = np.repeat(steps, [channel_count(routes.model, piece) for piece in pieces])
+            if steps.any():
+                self.offsets[operand] = steps
 
     def _add_ranges(self, model: Model, plan: Plan, ports: Ports, fitted: Fitted) -> None:
         left = dict(self.ranges)

@@ -76,7 +76,9 @@ def _as_planned(traced: Traced, plan: Plan, quantizers: FakeQuantizers) -> list[
     """Returns the activations that share each scale."""
     model, groups, missing = traced.prepared.model, defaultdict(list), []
     for name, node in plan.nodes.items():
-        for port, quantizer in node.inputs.items() if node.quantized else ():
+        if not node.quantized:
+            continue
+        for port, quantizer in node.inputs.items():
             if (name, port) not in traced.ports:
                 missing.append(name)
             elif plan.quantizers[quantizer].kind == "activation":
@@ -101,16 +103,21 @@ def _without_a_graph(layers: list[Site], quantizers: FakeQuantizers, error: Inpu
 def _add_quantizers(
     quantizers: FakeQuantizers, groups: list[list[Operand]], weights: Mapping[Site, torch.Tensor], observer: Observer
 ) -> None:
-    if unseen := [str(port[0]) for group in groups for port in group if port not in observer.ports]:
-        quantizers.unplaced.append(f"These never ran while they were observed, and stay in float: {listed(unseen)}.")
+    unseen = []
     for group in groups:
-        seen = {port: observer.ports[port] for port in group if port in observer.ports}
-        for part in _sharing_a_scale(
-            {port: stats for port, stats in seen.items() if not stats.non_finite or stats.has_nan}
-        ):
+        seen = {}
+        for port in group:
+            stats = observer.ports.get(port)
+            if stats is None:
+                unseen.append(str(port[0]))
+            elif stats.has_nan or not stats.non_finite:  # a NaN is reported below, and an infinity stays in float
+                seen[port] = stats
+        for part in _sharing_a_scale(seen):
             module = part[0][0].module
             limit = activation_threshold(module, pooled(seen[port] for port in part), observer.rules[module])
             quantizers.add(part, FakeQuantizer(Grid.from_range(Scheme(), -limit, limit).scale, is_weight=False))
+    if unseen:
+        quantizers.unplaced.append(f"These never ran while they were observed, and stay in float: {listed(unseen)}.")
     by_weight: dict[int, list[Operand]] = defaultdict(list)
     for site, weight in weights.items():
         if quantizers.at(site, 0):

@@ -108,14 +108,15 @@ class _Pair:
         given, given_outputs = _run(self.student, self.quantizers, call)
         if given.keys() != wanted.keys():
             raise InputError("The two modules run different layers. Give the float module that was observed.")
-        shares = {
-            site: torch.nn.functional.mse_loss(given[site], wanted[site]) / wanted[site].var(correction=0).clamp(1e-12)
-            for site in given
-        }
+        shares = {}
+        for site, output in given.items():
+            variance = wanted[site].var(correction=0).clamp(1e-12)
+            shares[site] = torch.nn.functional.mse_loss(output, wanted[site]) / variance
         final = [shares[site] for site in self.quantizers.final_layers if site in shares] or list(shares.values())
         mean_final, dense = torch.stack(final).mean()[None], dense_noise(given_outputs, wanted_outputs)
-        measures = torch.cat([mean_final, mean_final.new_zeros(2) if dense is None else dense])
-        return measures, torch.stack(list(shares.values())).mean()
+        if dense is None:
+            dense = mean_final.new_zeros(2)
+        return torch.cat([mean_final, dense]), torch.stack(list(shares.values())).mean()
 
     def judged(self, calls: list[Call]) -> np.ndarray:
         """Returns a row for each call: the final layers' noise share, and the dense noise or zeros."""
@@ -127,7 +128,8 @@ def _run(module: torch.nn.Module, handler: Handler, call: Call) -> tuple[dict[Si
     """Returns each layer's output, and the module's own."""
     tracker = tracker_of(module)
     assert tracker is not None
-    with tracker.handled_by(recording := _Recording(handler)):
+    recording = _Recording(handler)
+    with tracker.handled_by(recording):
         outputs = call.mapped(torch.clone).on(module)
     return recording.outputs, outputs
 
@@ -183,9 +185,11 @@ def _train(
 
 
 def _parameter_groups(pair: _Pair, rate: float) -> list[dict[str, Any]]:
-    steps = {id(each.log_gain): each for each in pair.quantizers.by_name.values()}
+    steps = {id(each.log_gain) for each in pair.quantizers.by_name.values()}
     groups = []
-    for parameter in filter(lambda each: each.requires_grad, pair.student.parameters()):
+    for parameter in pair.student.parameters():
+        if not parameter.requires_grad:
+            continue
         if id(parameter) in steps:
             own = STEP_RATE if parameter.ndim == 0 else 0.0  # a weight's step would move all of its codes at once
         elif parameter.ndim > 1:
@@ -198,14 +202,13 @@ def _parameter_groups(pair: _Pair, rate: float) -> list[dict[str, Any]]:
 
 def _augmented(call: Call, random: np.random.Generator) -> Call:
     """Mirrors and shifts the images, where they are the only input. The float module sees the same."""
-    if (
-        call.kwargs
-        or len(call.args) != 1
-        or getattr(call.args[0], "ndim", 0) != 4
-        or call.args[0].shape[1] not in (1, 3)
-    ):
+    if call.kwargs or len(call.args) != 1:
         return call
-    images = call.args[0].flip(3) if random.integers(2) else call.args[0]
+    (images,) = call.args
+    if getattr(images, "ndim", 0) != 4 or images.shape[1] not in (1, 3):
+        return call
+    if random.integers(2):
+        images = images.flip(3)
     shifts = [round(random.uniform(-MOST_SHIFT, MOST_SHIFT) * side) for side in images.shape[2:]]
     return Call((images.roll(shifts, (2, 3)),), {})
 
@@ -213,6 +216,7 @@ def _augmented(call: Call, random: np.random.Generator) -> Call:
 def dense_noise(given: Any, wanted: Any) -> torch.Tensor | None:
     """Returns the noise in the scores, and in the other channels weighted by the best score at their position.
 
+    Nearly all logits of a dense prediction are background, and a fit to those raises the error on objects.
     It is None unless every float output has scores: channels that stay within 0..1.
     """
     noise, by_place = [], dict(float_tensors_in(given))
@@ -231,8 +235,10 @@ def dense_noise(given: Any, wanted: Any) -> torch.Tensor | None:
 
 def _scores(values: torch.Tensor) -> tuple[int, torch.Tensor] | None:
     """Returns the channel axis, and a mask of the channels that are scores."""
+    if values.ndim < 3:
+        return None
     inside = (values >= 0) & (values <= 1)
-    for axis in (1, values.ndim - 1) if values.ndim >= 3 else ():
+    for axis in (1, values.ndim - 1):
         is_score = inside.all([other for other in range(values.ndim) if other != axis], keepdim=True)
         if is_score.any():
             return axis, is_score

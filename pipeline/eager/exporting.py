@@ -45,17 +45,19 @@ def export(
     copied, tracker = frozen_copy(module)
     remove_hooks(copied)
     call, quantizers = Call.of(example), quantizers_of(copied) or FakeQuantizers()
-    rounded = {
-        site: quantizer(weight)
-        for site, weight in layer_weights(copied, tracker, call).items()
-        if (quantizer := quantizers.at(site, 1))
-    }
+    rounded = {}
+    for site, weight in layer_weights(copied, tracker, call).items():
+        if quantizer := quantizers.at(site, 1):
+            rounded[site] = quantizer(weight)
     names = list(input_names or _input_names(call))
     axes = {name: {0: "batch"} for name in names} if dynamic_batch else None
     traced = trace(copied, tracker, call, rounded, input_names=names, output_names=output_names, dynamic_axes=axes)
-    written = _with_qdq(traced, quantizers, rounded) if quantizers.names else traced.prepared.model
+    written = traced.prepared.model
     notes = {key: str(value) for key, value in (metadata or {}).items()}
-    helper.set_model_props(written.proto, notes | ({WHOLE_PLACEMENT: "1"} if quantizers.names else {}))
+    if quantizers.names:
+        written = _with_qdq(traced, quantizers, rounded)
+        notes[WHOLE_PLACEMENT] = "1"
+    helper.set_model_props(written.proto, notes)
     return save_model(_with_plain_outputs(written, keep=output_names is not None), Path(path))[0]
 
 
@@ -70,10 +72,9 @@ def _with_plain_outputs(model: Model, keep: bool) -> Model:
     if keep:
         return model
     editor = Editor(model)
-    names = [
-        editor.add("Identity", f"output{at}_name", [name], [editor.unique_name(f"output{at}")])
-        for at, name in enumerate(model.output_names)
-    ]
+    names = []
+    for at, name in enumerate(model.output_names):
+        names.append(editor.add("Identity", f"output{at}_name", [name], [editor.unique_name(f"output{at}")]))
     renamed = editor.finish(names).extract(names)
     for value, spec in zip(renamed.proto.graph.output, model.outputs, strict=True):
         value.CopyFrom(replace(spec, name=value.name).value_info())
@@ -82,17 +83,22 @@ def _with_plain_outputs(model: Model, keep: bool) -> Model:
 
 def _with_qdq(traced: Traced, quantizers: FakeQuantizers, rounded: Mapping[Site, torch.Tensor]) -> Model:
     model = traced.prepared.model
-    trained = {key: own for key, port in traced.ports.items() if (own := quantizers.at(*port))}
+    trained = {}
+    for key, operand in traced.ports.items():
+        if own := quantizers.at(*operand):
+            trained[key] = own
     plan = traced.placed({name for name, _ in trained if model.node[name].op_type in WEIGHTED_OPS})
-    plan.move_to_fp32(
-        {
-            name: USER
-            for name in plan.movable_groups
-            if not all((name, port) in trained for port in plan.nodes[name].inputs)
-        }
-    )
-    placed = {(name, port) for name, node in plan.nodes.items() if node.quantized for port in node.inputs}
-    if lost := [str(traced.ports[key][0]) for key in trained.keys() - placed]:
+    untrained = []
+    for name in plan.movable_groups:
+        if any((name, port) not in trained for port in plan.nodes[name].inputs):
+            untrained.append(name)
+    plan.move_to_fp32(dict.fromkeys(untrained, USER))
+    placed: set[tuple[str, int]] = set()
+    for name, node in plan.nodes.items():
+        if node.quantized:
+            placed.update((name, port) for port in node.inputs)
+    lost = [str(traced.ports[key][0]) for key in trained.keys() - placed]
+    if lost:
         raise InputError(
             f"The graph has no place for the trained quantizer of {listed(lost)}. Give the example of `convert`."
         )

@@ -19,7 +19,8 @@ class _Round(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, values: torch.Tensor, step: torch.Tensor, ends: tuple[Any, Any]) -> torch.Tensor:
-        context.save_for_backward(scaled := values / step)
+        scaled = values / step
+        context.save_for_backward(scaled)
         context.ends, context.step_shape = ends, step.shape
         return scaled.round().clamp_(*ends).mul_(step)  # halves go to even, as in ONNX
 
@@ -85,8 +86,11 @@ class FakeQuantizers(torch.nn.Module, Handler):
         return self.by_name[self.names[site, port]] if (site, port) in self.names else None
 
     def operands(self, site: Site, first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        of_first, of_second = self.at(site, 0), self.at(site, 1)
-        return of_first(first) if of_first else first, of_second(second) if of_second else second
+        if quantizer := self.at(site, 0):
+            first = quantizer(first)
+        if quantizer := self.at(site, 1):
+            second = quantizer(second)
+        return first, second
 
     def forward(self, values: Any) -> Any:
         """Passes values on, since an outermost Sequential calls each of its children."""

@@ -48,22 +48,27 @@ class GivenPlan:
         if path.with_name(FLOAT_MODEL).is_file():
             model = rewritten(load_model(path.with_name(FLOAT_MODEL)), plan.rewrites).model
         layers = _layers(traced.prepared.model)
-        twins = _twins(layers, _layers(model) if model else [])
-        names = {layer.name: twins.get(layer.name, layer.name) for layer in layers}
-        if unknown := [name for name in names.values() if name not in plan.nodes]:
-            raise InputError(
-                f"{path} has no layer like {unknown[0]}. Give a plan of this network, with its {FLOAT_MODEL}."
-            )
+        matched = _matching_names(layers, _layers(model) if model else [])
+        names = {layer.name: matched.get(layer.name, layer.name) for layer in layers}
+        for name in names.values():
+            if name not in plan.nodes:
+                raise InputError(
+                    f"{path} has no layer like {name}. Give a plan of this network, with its {FLOAT_MODEL}."
+                )
         arrays = path.with_suffix(".npz")
-        if twins != names or (plan.arrays_digest and not arrays.is_file()):
+        if matched != names or (plan.arrays_digest and not arrays.is_file()):
             return cls(plan, names)
         return cls(plan, names, model, Fitted.load_for_plan(plan, [arrays]))
 
     def placement(self, traced: Traced) -> Plan:
         """Returns a plan for the module's graph, with the same layers and skip edges in float."""
-        theirs, skips = self.plan.nodes, self._skips()
-        plan = traced.placed([ours for ours, name in self.names.items() if theirs[name].quantized])
-        in_float = [ours for ours, name in self.names.items() if not theirs[name].quantized]
+        quantized, in_float = [], []
+        for own_name, name in self.names.items():
+            if self.plan.nodes[name].quantized:
+                quantized.append(own_name)
+            else:
+                in_float.append(own_name)
+        plan, skips = traced.placed(quantized), self._skips()
         for name, node in plan.nodes.items():
             if node.rule == "skip" and self.names.get(node.group or "") not in skips:
                 in_float.append(name)
@@ -83,31 +88,39 @@ class GivenPlan:
 
     def _skips(self) -> dict[str | None, tuple[str, int]]:
         """Returns the Add and its quantized input, by the layer that it is fused behind."""
-        quantized = {name: node for name, node in self.plan.nodes.items() if node.rule == "skip" and node.quantized}
-        return {node.group: (name, min(node.inputs)) for name, node in quantized.items()}
+        skips = {}
+        for name, node in self.plan.nodes.items():
+            if node.rule == "skip" and node.quantized:
+                skips[node.group] = name, min(node.inputs)
+        return skips
 
 
 def _layers(model: Model) -> list[Layer]:
-    return [layer for node in model.nodes if (layer := Layer.of(model, node))]
+    return list(filter(None, (Layer.of(model, node) for node in model.nodes)))
 
 
-def _twins(layers: list[Layer], others: list[Layer]) -> dict[str, str]:
+def _matching_names(layers: list[Layer], others: list[Layer]) -> dict[str, str]:
     """Returns, for each layer that has one, the name of the other layer with the same weights."""
-    names = {}
+    names, unmatched = {}, list(others)
     for layer in layers:
-        if twin := next((other for other in others if _same_weights(layer, other)), None):
-            others = [other for other in others if other is not twin]
-            names[layer.name] = twin.name
+        for at, other in enumerate(unmatched):
+            if _same_weights(layer, other):
+                names[layer.name] = unmatched.pop(at).name
+                break
     return names
 
 
 def _same_weights(first: Layer, second: Layer) -> bool:
-    ours, theirs = (np.moveaxis(layer.weight, layer.weight_axis, 0) for layer in (first, second))
+    ours, theirs = np.moveaxis(first.weight, first.weight_axis, 0), np.moveaxis(second.weight, second.weight_axis, 0)
     return ours.shape == theirs.shape and np.allclose(ours, theirs, 0, SAME_WEIGHT * np.abs(ours).max())
 
 
 class PlanStart:
-    """Gives a module the plan's scales, factors, offsets, rounded weights and corrected biases."""
+    """Gives a module the plan's scales, factors, offsets, rounded weights and corrected biases, to train from there.
+
+    The plan's model has BatchNorm and per-channel factors folded into its weights. The module keeps its own form, and
+    its quantizers take the factors: a tensor divided by f and rounded in steps of s is one rounded in steps of f x s.
+    """
 
     def __init__(self, given: GivenPlan, ports: Ports) -> None:
         assert given.model is not None and given.fitted is not None
@@ -151,10 +164,12 @@ class PlanStart:
         gain[gain == 0] = 1
         quantizer = self.plan.quantizers[self.plan.nodes[layer.name].inputs[layer.weight_port]]
         if isinstance(owner, PLAIN_LAYERS) and isinstance(owner.weight, torch.nn.Parameter):
-            if (rounded := self.fitted.weight(layer.name, quantizer.scheme.dtype)) is not None:
+            rounded = self.fitted.weight(layer.name, quantizer.scheme.dtype)
+            if rounded is not None:
                 rounded = layer.matrix(rounded).reshape(weight.shape) / by_input / gain.reshape(by_output)
                 owner.weight.data = torch.from_numpy(rounded).to(owner.weight)
-            if (shift := self.fitted.bias_shift(layer.name)) is not None:
+            shift = self.fitted.bias_shift(layer.name)
+            if shift is not None:
                 bias = shift / gain + (0 if owner.bias is None else as_array(owner.bias))
                 owner.bias = torch.nn.Parameter(torch.from_numpy(bias).to(owner.weight), owner.weight.requires_grad)
         steps = np.minimum(np.ravel(quantizer.scale or 0) / np.abs(gain), 1e20)

@@ -66,16 +66,12 @@ def thresholds(observed: torch.nn.Module) -> ModuleThresholds:
     for name, layer in leaf_layers(observed):
         stats, rule = observer.layers[name], observer.rules[name]
         if stats.calls:
-            inputs, outputs = (
-                {place: activation_threshold(name, each, rule) for place, each in side.items()}
-                for side in (stats.inputs, stats.outputs)
-            )
             layers[name] = LayerThreshold(
                 type=type(layer).__name__,
                 calls=stats.calls,
                 method=rule.method or ("calibrator" if rule.calibrator else "weighted mse"),
-                inputs=inputs,
-                outputs=outputs,
+                inputs=_activation_thresholds(name, stats.inputs, rule),
+                outputs=_activation_thresholds(name, stats.outputs, rule),
                 weights=_weight_thresholds(layer, observer),
             )
     never_ran = [name for name in observer.layers if name not in layers]
@@ -103,12 +99,18 @@ def weight_steps(weight: torch.Tensor, observer: Observer, axis: int = 0) -> np.
     ).scale
 
 
+def _activation_thresholds(name: str, by_place: dict[str, TensorStats], rule: ThresholdRule) -> dict[str, float]:
+    return {place: activation_threshold(name, stats, rule) for place, stats in by_place.items()}
+
+
 def _weight_thresholds(layer: torch.nn.Module, observer: Observer) -> dict[str, list[float]]:
     own = dict(layer.named_parameters(recurse=False))
-    if isinstance(weight := getattr(layer, "weight", None), torch.Tensor):  # it may be computed
+    weight = getattr(layer, "weight", None)  # it may be computed
+    if isinstance(weight, torch.Tensor):
         own["weight"] = weight
     axis = int(isinstance(layer, TRANSPOSED))
-    matrices = {name: each for name, each in own.items() if each.ndim > 1 and each.is_floating_point()}
-    return {
-        name: (weight_steps(each, observer, axis) * Scheme().qmax).ravel().tolist() for name, each in matrices.items()
-    }
+    found = {}
+    for name, tensor in own.items():
+        if tensor.ndim > 1 and tensor.is_floating_point():
+            found[name] = (weight_steps(tensor, observer, axis) * Scheme().qmax).ravel().tolist()
+    return found

@@ -18,7 +18,11 @@ class Call(NamedTuple):
         """Reads a tuple as the arguments, a dict as keyword arguments, and anything else as the only argument."""
         if isinstance(example, Mapping):
             return cls((), dict(example))
-        return example if isinstance(example, Call) else cls(example if isinstance(example, tuple) else (example,), {})
+        if isinstance(example, Call):
+            return example
+        if isinstance(example, tuple):
+            return cls(example, {})
+        return cls((example,), {})
 
     def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
         """Returns the call with each tensor changed."""
@@ -54,4 +58,6 @@ def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         return change(value)
     if isinstance(value, Mapping):
         return {key: _mapped(inner, change) for key, inner in value.items()}
-    return type(value)(_mapped(inner, change) for inner in value) if type(value) in (list, tuple) else value
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(inner, change) for inner in value)
+    return value

@@ -78,10 +78,13 @@ class LayerHook:
 
     def __call__(self, _: torch.nn.Module, args: tuple[Any, ...], other: Any, *output: Any) -> None:
         stats = self.observer.layers[self.name]
-        stats.calls += len(output)
-        values = output[0] if output else {**dict(enumerate(args)), **other}
+        if output:
+            stats.calls += 1
+            values, table = output[0], stats.outputs
+        else:
+            values, table = {**dict(enumerate(args)), **other}, stats.inputs
         for place, tensor in float_tensors_in(values):
-            self.observer.add(stats.outputs if output else stats.inputs, place, tensor)
+            self.observer.add(table, place, tensor)
 
 
 def observe(
@@ -113,8 +116,11 @@ def observe(
 
 def leaf_layers(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
     """Returns the modules that have no others inside them, but for what computes their weights."""
-    parts = ((name, each) for name, each in module.named_modules() if "parametrizations" not in name.split("."))
-    return [(name, each) for name, each in parts if each._modules.keys() <= {"parametrizations"}]
+    leaves = []
+    for name, each in module.named_modules():
+        if "parametrizations" not in name.split(".") and each._modules.keys() <= {"parametrizations"}:
+            leaves.append((name, each))
+    return leaves
 
 
 def observer_of(module: torch.nn.Module) -> Observer:
@@ -143,18 +149,23 @@ def _rules(module: torch.nn.Module, method: Any, percentile: float) -> dict[str,
     """Returns the rule of every module, by name."""
     modules = dict(module.named_modules())
     rules = dict.fromkeys(modules, _rule(None, percentile))
-    for key, choice in method.items() if isinstance(method, Mapping) else [("*", method)]:
-        if isinstance(key, type):
-            names = [name for name, each in modules.items() if isinstance(each, key)]
-        else:
-            names = [
-                name for name, each in modules.items() if key in (name, type(each).__name__) or fnmatchcase(name, key)
-            ]
+    if not isinstance(method, Mapping):
+        method = {"*": method}
+    for key, choice in method.items():
+        names = [name for name, layer in modules.items() if _is_named_by(key, name, layer)]
         if not names:
             raise InputError(f"`method` names {key!r}, which is no layer or layer type of this module. Correct it.")
         inside = tuple(f"{name}." for name in names)
-        rules.update((name, _rule(choice, percentile)) for name in modules if name in names or name.startswith(inside))
+        for name in modules:
+            if name in names or name.startswith(inside):
+                rules[name] = _rule(choice, percentile)
     return rules
+
+
+def _is_named_by(key: type | str, name: str, layer: torch.nn.Module) -> bool:
+    if isinstance(key, type):
+        return isinstance(layer, key)
+    return key in (name, type(layer).__name__) or fnmatchcase(name, key)
 
 
 def _rule(choice: Choice, percentile: float) -> ThresholdRule:

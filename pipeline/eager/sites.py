@@ -50,10 +50,9 @@ class Tracker:
     """Follows which module is running, and hands its sites to `handler`. It serves one thread at a time."""
 
     def __init__(self, root: torch.nn.Module, handler: Handler) -> None:
-        if scripted := [name for name, each in root.named_modules() if isinstance(each, torch.jit.ScriptModule)]:
-            raise InputError(
-                f"{scripted[0] or 'The module'} is TorchScript, which takes no hooks. Give the eager module."
-            )
+        for name, module in root.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise InputError(f"{name or 'The module'} is TorchScript, which takes no hooks. Give the eager module.")
         self.handler, self.freezes_batch_norm = handler, False
         self.running: list[str] = []
         self.turns: Counter[tuple[str, str]] = Counter()

@@ -25,6 +25,7 @@ from pipeline.core.plan import Plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.speed_records import Goal
+from pipeline.data.model.inputs import fixed_size
 from pipeline.eager.nested import Call, on_cpu_in_fp32
 from pipeline.eager.sites import Handler, Operand, Site, Tracker, tracker_of
 from pipeline.qdq.placement.place import place
@@ -55,13 +56,10 @@ class _Number(torch.autograd.Function):
 
     @staticmethod
     def symbolic(graph: Any, values: Any, number: int) -> Any:
-        scale, zero = (
-            graph.op("Constant", value_t=each)
-            for each in (torch.tensor(float(number)), torch.tensor(0, dtype=torch.int8))
-        )
-        return graph.op("DequantizeLinear", graph.op("QuantizeLinear", values, scale, zero), scale, zero).setType(
-            values.type()
-        )
+        scale = graph.op("Constant", value_t=torch.tensor(float(number)))
+        zero = graph.op("Constant", value_t=torch.tensor(0, dtype=torch.int8))
+        quantized = graph.op("QuantizeLinear", values, scale, zero)
+        return graph.op("DequantizeLinear", quantized, scale, zero).setType(values.type())
 
 
 @dataclass
@@ -94,7 +92,8 @@ def frozen_copy(module: torch.nn.Module) -> tuple[torch.nn.Module, Tracker]:
 
 def layer_weights(module: torch.nn.Module, tracker: Tracker, call: Call) -> dict[Site, torch.Tensor]:
     """Runs the module once, and returns the weight of each layer in the order of their calls."""
-    with tracker.handled_by(seen := _SeenWeights()), torch.no_grad():
+    seen = _SeenWeights()
+    with tracker.handled_by(seen), torch.no_grad():
         call.mapped(on_cpu_in_fp32).on(module)
     return seen.weights
 
@@ -118,10 +117,9 @@ def trace(
     numbered.label = "the exported module"
     prepared = prepare(numbered)
     model = prepared.model
-    feed = {
-        spec.name: np.zeros([dim if isinstance(dim, int) else 1 for dim in spec.shape or ()], spec.dtype)
-        for spec in model.inputs
-    }
+    feed = {}
+    for spec in model.inputs:
+        feed[spec.name] = np.zeros([fixed_size(dim) or 1 for dim in spec.shape or ()], spec.dtype)
     ports = {key: port for key, port in _numbered_ports(numbered, numbering.sites).items() if key[0] in model.node}
     return Traced(replace(prepared, trained=Trained()), specs_for(model, feed), ports)
 
@@ -129,7 +127,9 @@ def trace(
 def _numbered_ports(model: Model, sites: list[Site]) -> dict[tuple[str, int], Operand]:
     qdq, ports = QdqReader.of(model), {}
     for node in model.nodes:
-        for port, tensor in enumerate(node.input[:2] if node.op_type in (*WEIGHTED_OPS, "Add") else ()):
+        if node.op_type not in (*WEIGHTED_OPS, "Add"):
+            continue
+        for port, tensor in enumerate(node.input[:2]):
             origin = qdq.origin(tensor)
             if origin and (origin.direct or node.op_type != "Add"):
                 site = sites[round(origin.parameters.scales[0]) - 1]

@@ -73,9 +73,8 @@ def check_proportions(shape: tuple[int, ...], sample: Sample) -> None:
 
 def class_colours(classes: np.ndarray) -> np.ndarray:
     """Returns an RGB colour for each class index, along a new last axis."""
-    table = [
-        colorsys.hsv_to_rgb((0.6 + index * GOLDEN_RATIO) % 1, 0.65, 1) for index in range(classes.max(initial=0) + 1)
-    ]
+    hues = (0.6 + np.arange(classes.max(initial=0) + 1) * GOLDEN_RATIO) % 1
+    table = [colorsys.hsv_to_rgb(hue, 0.65, 1) for hue in hues.tolist()]
     return np.rint(255 * np.array(table)).astype(np.uint8)[classes]
 
 

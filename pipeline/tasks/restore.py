@@ -167,7 +167,10 @@ def resized_planes(planes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if planes.shape[2:] == shape:
         return planes
     method = cv2.INTER_CUBIC if shape[0] > planes.shape[2] else cv2.INTER_AREA
-    return np.array([[cv2.resize(plane, shape[::-1], interpolation=method) for plane in row] for row in planes])
+    resized = np.empty((*planes.shape[:2], *shape), planes.dtype)
+    for index in np.ndindex(planes.shape[:2]):
+        resized[index] = cv2.resize(planes[index], shape[::-1], interpolation=method)
+    return resized
 
 
 def _mean_square(values: np.ndarray) -> float:

@@ -152,7 +152,10 @@ class Semantic(Task):
     def grade(self, prediction: np.ndarray, sample: Sample) -> PixelCounts | None:
         if sample.target is None or len(prediction) != 1:
             return None
-        mask = read_mask(sample.target) if isinstance(sample.target, Path) else _as_mask(sample.target, sample.name)
+        if isinstance(sample.target, Path):
+            mask = read_mask(sample.target)
+        else:
+            mask = _as_mask(sample.target, sample.name)
         check_proportions(mask.shape, sample)
         mask = mask[shown_part(sample.geometry, mask.shape, of_input=False)]
         found = self.class_map(prediction, sample.geometry, mask.shape)
@@ -212,8 +215,10 @@ class Semantic(Task):
 def _stacked(tables: Sequence[np.ndarray]) -> np.ndarray:
     """Stacks tables whose last axis, the classes, may differ in length."""
     classes = max(table.shape[-1] for table in tables)
-    padded = [np.pad(table, [(0, 0)] * (table.ndim - 1) + [(0, classes - table.shape[-1])]) for table in tables]
-    return np.stack(padded).astype(np.float64)
+    stacked = np.zeros((len(tables), *tables[0].shape[:-1], classes))
+    for row, table in zip(stacked, tables, strict=True):
+        row[..., : table.shape[-1]] = table
+    return stacked
 
 
 def _as_mask(target: np.ndarray, name: str) -> np.ndarray:

@@ -106,6 +106,7 @@ def test_a_model_that_writes_nothing_has_no_estimate():
         ("d.txt", "▁a\nb\n<blk>\n", 3, (" a", "b", "")),
         ("d.txt", "<unk>\n▁a\n|\n▁\n", 5, ("", "", " a", "|", " ")),
         ("d.txt", "a\n▁\n", 3, ("", "a", "▁")),
+        ("d.txt", "a \nb \n", 3, ("", "a", "b")),
         ("d.txt", "a\nb\n", 2, None),
         ("v.json", json.dumps({"[PAD]": 3, "|": 1, "a": 0, "[UNK]": 2}), 6, ("a", " ", "", "", "", "")),
         ("v.json", json.dumps({"<pad>": 0, "a": 1}), 9, None),

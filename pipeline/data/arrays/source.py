@@ -90,7 +90,9 @@ class ArrayItem(Item):
         return digest.hexdigest()
 
     def label_values(self) -> Any:
-        return hashlib.sha256(raw_bytes(self.target.read())).hexdigest() if self.target else self.class_index
+        if self.target:
+            return hashlib.sha256(raw_bytes(self.target.read())).hexdigest()
+        return self.class_index
 
 
 def source_of_feeds(records: Iterable[FeedRecord], model: Model, options: DataOptions, labels: bool) -> ItemSource:

@@ -109,7 +109,8 @@ def _paired(entries: Sequence[SampleFile], files: list[Path], folder: Path) -> l
     found: list[Path | None] = []
     for entry in entries:
         name = _without_suffix(Path(entry.name))
-        named = [file for file in by_name.get(name) or by_name.get(NAME_ENDING.sub("", name), []) if file != entry.path]
+        named = by_name.get(name) or by_name.get(NAME_ENDING.sub("", name), [])
+        named = [file for file in named if file != entry.path]
         if len(named) > 1:
             raise InputError(f"Both {named[0]} and {named[1]} could go with {entry.path}. Keep one.")
         found.append(named[0] if named else None)

@@ -96,11 +96,11 @@ def is_ctc(model: Model, options: PreprocessOptions) -> bool:
 
 
 def _entries(text: str) -> tuple[str, ...]:
-    """Nothing is stripped, since a space is an entry too. An editor may have left only its empty line."""
+    """A space is an entry too, though an editor may have left only its empty line."""
     lines = text.replace("\r\n", "\n").rstrip("\n").split("\n")
     if len(lines) == 1:  # an alphabet on one line
         return tuple(lines[0])
-    return tuple(line or " " for line in lines)
+    return tuple(line.rstrip(" ") or " " for line in lines)
 
 
 def _vocabulary(document: Any, path: Path) -> tuple[str, ...]:

@@ -34,6 +34,7 @@ DELIMITERS = "\t,;|"
 FEWEST_WORDS = 4  # of a sentence; chosen above those of a person's name or a date
 MOST_TITLE_ROWS = 20  # above the header; a chosen bound
 SNIFFED_LINES = 50  # chosen
+EXCEL_HINT = re.compile(f"\\Asep=[{DELIMITERS}]$", re.MULTILINE)
 TOTAL_WORDS = re.compile(r"(grand )?(totals?|sum) ?:?")
 Record = tuple[int, list[str]]  # a row's first line, and its cells
 
@@ -56,10 +57,10 @@ class ColumnChoice(NamedTuple):
 
 
 def read_table_text(path: Path) -> str:
-    """Returns a table's text, within the size limit and without DOS's end mark."""
+    """Returns a table's text, within the size limit. Excel's hint and DOS's end mark are no rows."""
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path} is over {MAX_JSON_BYTES >> 30} GB. Give a part of it.")
-    return read_text(path).rstrip("\x1a")
+    return EXCEL_HINT.sub("", read_text(path).rstrip("\x1a"))
 
 
 def numbered_lines(content: str) -> list[tuple[int, str]]:

@@ -66,12 +66,6 @@ def _concat_sections(model: Model, inputs: list[str], axis: int, depth: int) -> 
         for inner in _sections(model, name, depth if inputs.index(name) == place else 0):
             found.append(replace(inner, name=inner.name or name, steps=((axis, tuple(sizes), place), *inner.steps)))
     return found
-    # Only the first of a repeated input is split further, or a chain of doublings would give 2**depth parts.
-    return [
-        replace(inner, name=inner.name or name, steps=((axis, sizes, place), *inner.steps))
-        for place, name in enumerate(inputs)
-        for inner in _sections(model, name, depth if inputs.index(name) == place else 0)
-    ]
 
 
 def _transposed(section: Section, order: list[int]) -> Section:

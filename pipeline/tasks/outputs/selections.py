@@ -99,7 +99,9 @@ def _behind_top_k(model: Model) -> dict[str, Selection]:
         if node.op_type == "TopK":
             order.append(_of_top_k(model, node))
             found.update(dict.fromkeys(node.output, order[-1]))
-        elif sources := [found[name] for name in value_reads(node) if name in found]:
+            continue
+        sources = [found[name] for name in value_reads(node) if name in found]
+        if sources:
             last = max(sources, key=order.index)
             if _keeps_rows(model, node, last):
                 found.update(dict.fromkeys(filter(None, node.output), last))

@@ -57,7 +57,8 @@ def rows_of(tmp_path, content, **options):
 def test_commas_in_a_table_without_a_header_are_not_its_delimiter(tmp_path, delimiter):
     rows = [("slow, long, dull", "0"), ("it's good", "1"), ("fine, I think", "1")]
     content = "".join(delimiter.join(row) + "\n" for row in rows)
-    assert rows_of(tmp_path, content, text_column=("1",), label_column="2") == rows
+    for hint in ("", f"sep={delimiter}\n"):
+        assert rows_of(tmp_path, hint + content, text_column=("1",), label_column="2") == rows
 
 
 def test_a_huge_first_line_is_refused_cleanly(tmp_path):

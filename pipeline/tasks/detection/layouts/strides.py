@@ -105,11 +105,13 @@ def _as_rows(array: np.ndarray, form: Form, rows: int) -> np.ndarray:
 def _side_by_side(levels: list[Arrays]) -> dict[tuple[str, ...], np.ndarray]:
     """Joins the outputs of equal width across the levels. Among those of one level, their order tells which."""
     ordered = [sorted(level.items(), key=lambda item: item[1].shape[2]) for level in levels]
-    if len({tuple(table.shape[::2] for _, table in level) for level in ordered}) > 1:
+    if len(set(map(len, ordered))) > 1:
         return {}
     tables = {}
     for alike in zip(*ordered, strict=True):
         names, parts = zip(*alike, strict=True)
+        if len({part.shape[::2] for part in parts}) > 1:
+            return {}
         tables[names] = np.concatenate(parts, axis=1)
     return tables
 
@@ -145,7 +147,7 @@ class StrideHead(Head):
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for _, names in self.sources for name in names))
+        return tuple(dict.fromkeys(chain(*dict(self.sources).values())))
 
     def variants(self) -> list["StrideHead"]:
         """Returns the layouts that have outputs of these shapes, starting with this one."""
@@ -240,8 +242,9 @@ def _separate_roles(tables: dict[tuple[str, ...], np.ndarray]) -> dict[str, tupl
     widths = {names: table.shape[2] for names, table in tables.items()}
     scored = sorted((names for names, table in tables.items() if are_probabilities(table)), key=widths.__getitem__)
     others = [names for names in tables if names not in scored]
-    has_bins = len(tables) == 2 and len(others) == 1 and widths[others[0]] in (4 * bins for bins in BIN_COUNTS)
-    fitting = others if has_bins else [names for names in others if widths[names] == 4]
+    fitting = [names for names in others if widths[names] == 4]
+    if len(tables) == 2 and len(others) == 1 and widths[others[0]] / 4 in BIN_COUNTS:
+        fitting = others
     if not fitting or not scored:
         return None
     roles = {"boxes": fitting[0], "scores": scored.pop()}
