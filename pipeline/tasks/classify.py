@@ -12,10 +12,10 @@ from pipeline.tasks.near_ties import MODEL_ERROR, TopClasses, expected_accuracy,
 from pipeline.tasks.task import (
     POINTS,
     USUAL_MODEL_ERROR,
-    Measure,
+    MetricFunction,
     PredictionView,
-    Scoring,
     Task,
+    TaskMetrics,
     against_float,
     ratio,
     sample_indices,
@@ -105,7 +105,7 @@ class Classify(Task):
     def loss(self, agreement: Answers) -> float:
         return float(np.sum(agreement.best - agreement.kept + agreement.squared_change))
 
-    def estimate(self, agreements: Sequence[Answers]) -> Scoring | None:
+    def estimate(self, agreements: Sequence[Answers]) -> TaskMetrics | None:
         sample_of = sample_indices([len(each.answer) for each in agreements])
         rows = _joined(agreements)
         if not len(sample_of):
@@ -124,9 +124,9 @@ class Classify(Task):
             return against_float(np.r_[overall, ratio((weight * rows.same).sum(), weight.sum()), ratio(kept, best)])
 
         support = np.bincount(rows.answer, minlength=self.classes)
-        metrics = Measure(("estimated top-1 kept", "same answer as float"), at, support)
+        metrics = MetricFunction(("estimated top-1 kept", "same answer as float"), at, support)
         errors = np.bincount(sample_of, rows.logit_noise, len(agreements)) / len(sample_of)
-        return Scoring(metrics, sample_errors=errors, model_error=USUAL_MODEL_ERROR)
+        return TaskMetrics(metrics, sample_errors=errors, model_error=USUAL_MODEL_ERROR)
 
     def grade(self, prediction: np.ndarray, sample: Sample) -> LabelRank | None:
         label = sample.class_index
@@ -140,7 +140,7 @@ class Classify(Task):
 
     def score(
         self, reference: Sequence[LabelRank], candidate: Sequence[LabelRank], agreements: Sequence[Answers]
-    ) -> Scoring:
+    ) -> TaskMetrics:
         labels = np.array([graded.label for graded in reference])
         ranks = np.array([[graded.rank for graded in reference], [graded.rank for graded in candidate]])
         hits = {"top-1": ranks < 1}
@@ -149,7 +149,7 @@ class Classify(Task):
         same = np.array([each.same[0] for each in agreements])
         hits["same answer as float"] = np.stack([np.ones_like(same), same])
         answers = np.array([graded.answer for graded in reference])
-        return Scoring(
+        return TaskMetrics(
             accuracy(hits, labels, self.classes),
             chance=chance_accuracy(labels, answers, self.classes),
             expected=(expected_accuracy("top-1", _joined(agreements).top, labels, self.classes),),
@@ -169,7 +169,7 @@ def _joined(agreements: Sequence[Answers]) -> Answers:
     return Answers(answer, same, best, kept, squared_change, logit_noise, joined_top_classes(tops))
 
 
-def _logit_signal(rows: Answers, sample_of: np.ndarray, samples: int) -> Scoring | None:
+def _logit_signal(rows: Answers, sample_of: np.ndarray, samples: int) -> TaskMetrics | None:
     """Holds the noise against the differences between the logits, for a model whose probabilities are near chance.
 
     Such probabilities would look unchanged even if every answer were another.
@@ -178,13 +178,13 @@ def _logit_signal(rows: Answers, sample_of: np.ndarray, samples: int) -> Scoring
     noise = np.bincount(sample_of, rows.logit_noise, samples)
     if not signal.any():
         return None
-    measure = Measure(
+    measure = MetricFunction(
         ("logit signal kept",), lambda weights: against_float(1 - ratio(weights @ noise, weights @ signal)[None])
     )
-    return Scoring(measure, sample_errors=noise / signal.sum(), notes=(NEAR_CHANCE,))
+    return TaskMetrics(measure, sample_errors=noise / signal.sum(), notes=(NEAR_CHANCE,))
 
 
-def accuracy(hits: dict[str, np.ndarray], labels: np.ndarray, classes: int) -> Measure:
+def accuracy(hits: dict[str, np.ndarray], labels: np.ndarray, classes: int) -> MetricFunction:
     """Returns a measure with the mean of each [2, samples] array in `hits`, then the first one's mean per class."""
     table = np.stack(list(hits.values()), axis=1).astype(np.float64)
 
@@ -193,7 +193,7 @@ def accuracy(hits: dict[str, np.ndarray], labels: np.ndarray, classes: int) -> M
         by_class = ratio(right, np.bincount(labels, weights, classes))
         return POINTS * np.hstack([(table * weights).sum(axis=2) / weights.sum(), by_class])
 
-    return Measure(tuple(hits), at, np.bincount(labels, minlength=classes), step=POINTS / len(labels))
+    return MetricFunction(tuple(hits), at, np.bincount(labels, minlength=classes), step=POINTS / len(labels))
 
 
 def chance_accuracy(labels: np.ndarray, answers: np.ndarray, classes: int) -> float:

@@ -15,11 +15,11 @@ from pipeline.tasks.classify import ACCURACY_PER_SQUARED_CHANGE
 from pipeline.tasks.task import (
     POINTS,
     USUAL_MODEL_ERROR,
-    Measure,
+    MetricFunction,
     OutputPart,
     PredictionView,
-    Scoring,
     Task,
+    TaskMetrics,
     against_float,
     ratio,
     softmax,
@@ -171,7 +171,7 @@ class Ctc(Task):
     def loss(self, agreement: Changes) -> float:
         return agreement.edits + agreement.expected
 
-    def estimate(self, agreements: Sequence[Changes]) -> Scoring | None:
+    def estimate(self, agreements: Sequence[Changes]) -> TaskMetrics | None:
         length, changed, expected, noise = np.array(agreements, np.float64).T
         if not length.any():
             return None
@@ -179,8 +179,8 @@ class Ctc(Task):
         def at(weights: np.ndarray) -> np.ndarray:
             return against_float(1 - ratio(np.array([weights @ expected, weights @ changed]), weights @ length))
 
-        measure = Measure((f"estimated {self.metric} kept", f"{self.metric} against float"), at)
-        return Scoring(measure, sample_errors=noise / length.sum(), model_error=USUAL_MODEL_ERROR)
+        measure = MetricFunction((f"estimated {self.metric} kept", f"{self.metric} against float"), at)
+        return TaskMetrics(measure, sample_errors=noise / length.sum(), model_error=USUAL_MODEL_ERROR)
 
     def grade(self, prediction: list[Line], sample: Sample) -> Errors | None:
         if sample.transcript is None or len(prediction) != 1:
@@ -190,7 +190,7 @@ class Ctc(Task):
 
     def score(
         self, reference: Sequence[Errors], candidate: Sequence[Errors], agreements: Sequence[Changes]
-    ) -> Scoring | None:
+    ) -> TaskMetrics | None:
         length = np.array([len(graded.label) for graded in reference], np.float64)
         if not length.any():
             return None
@@ -203,10 +203,10 @@ class Ctc(Task):
         def at(weights: np.ndarray) -> np.ndarray:
             return np.column_stack([accuracy(errors, weights), POINTS * (errors == 0) @ weights / weights.sum()])
 
-        return Scoring(
-            Measure((self.metric, "exact transcripts"), at, step=POINTS / length.sum()),
+        return TaskMetrics(
+            MetricFunction((self.metric, "exact transcripts"), at, step=POINTS / length.sum()),
             chance=_chance(reference),
-            expected=(Measure((self.metric,), lambda weights: accuracy(expected, weights)),),
+            expected=(MetricFunction((self.metric,), lambda weights: accuracy(expected, weights)),),
             model_error=USUAL_MODEL_ERROR,
         )
 

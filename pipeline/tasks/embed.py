@@ -9,7 +9,16 @@ import numpy as np
 from pipeline.core.samples import Arrays, Sample
 from pipeline.tasks.classify import accuracy
 from pipeline.tasks.near_ties import TopClasses, expected_accuracy, joined_top_classes, top_classes
-from pipeline.tasks.task import POINTS, USUAL_MODEL_ERROR, Measure, OutputPart, Scoring, Task, against_float, ratio
+from pipeline.tasks.task import (
+    POINTS,
+    USUAL_MODEL_ERROR,
+    MetricFunction,
+    OutputPart,
+    Task,
+    TaskMetrics,
+    against_float,
+    ratio,
+)
 
 QUERIES_AT_ONCE = 256  # chosen, to bound the memory of the cosine matrix
 NEIGHBOUR_ACCURACY = "nearest-neighbour accuracy"
@@ -75,7 +84,7 @@ class Embed(Task):
     def loss(self, agreement: np.ndarray) -> float:
         return float(1 - agreement.min(initial=1))
 
-    def estimate(self, agreements: Sequence[np.ndarray]) -> Scoring | None:
+    def estimate(self, agreements: Sequence[np.ndarray]) -> TaskMetrics | None:
         sums, counts = np.array([(each.sum(), len(each)) for each in agreements]).T
         if not counts.any():
             return None
@@ -83,7 +92,7 @@ class Embed(Task):
         def at(weights: np.ndarray) -> np.ndarray:
             return against_float(ratio((weights * sums).sum(), (weights * counts).sum())[None])
 
-        return Scoring(Measure(("mean cosine",), at), sample_errors=(counts - sums) / counts.sum())
+        return TaskMetrics(MetricFunction(("mean cosine",), at), sample_errors=(counts - sums) / counts.sum())
 
     def grade(self, prediction: Embedding, sample: Sample) -> LabelledVector | None:
         if sample.class_index is None or len(prediction.directions) != 1:
@@ -92,7 +101,7 @@ class Embed(Task):
 
     def score(
         self, reference: Sequence[LabelledVector], candidate: Sequence[LabelledVector], agreements: Sequence[np.ndarray]
-    ) -> Scoring | None:
+    ) -> TaskMetrics | None:
         labels = np.array([labelled.label for labelled in reference])
         if not 1 < len(set(labels)) < len(labels):
             return None
@@ -103,7 +112,7 @@ class Embed(Task):
             answers.append([expected.argmax(axis=1), given.argmax(axis=1)])
         hits = np.hstack(answers) == places
         counts = np.bincount(labels)
-        return Scoring(
+        return TaskMetrics(
             accuracy({NEIGHBOUR_ACCURACY: hits}, labels, len(counts)),
             chance=POINTS * float((counts * (counts - 1)).sum()) / (len(labels) * (len(labels) - 1)),
             expected=(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.tasks.task import POINTS, Measure
+from pipeline.tasks.task import POINTS, MetricFunction
 
 TOP_CLASSES = 10  # chosen: the other classes hardly ever become top-1
 OCTAVES = np.arange(-8, 6.1, 0.25)  # the temperatures that are tried, as powers of 2
@@ -44,7 +44,7 @@ def joined_top_classes(several: Iterable[TopClasses]) -> TopClasses:
     return TopClasses(*map(np.concatenate, zip(*several, strict=True)))
 
 
-def expected_accuracy(name: str, found: TopClasses, labels: np.ndarray, classes: int) -> Measure:
+def expected_accuracy(name: str, found: TopClasses, labels: np.ndarray, classes: int) -> MetricFunction:
     """Returns the float model's accuracy, and that less the expected loss. Each resample fits its own temperature."""
     temperatures = 2.0**OCTAVES
     stray, likelihoods = _fit(found, labels, classes, temperatures)
@@ -59,7 +59,7 @@ def expected_accuracy(name: str, found: TopClasses, labels: np.ndarray, classes:
         right = is_right @ weights
         return POINTS * np.array([[right], [right - (1 - stray) * (predicted + excess)]]) / weights.sum()
 
-    return Measure((name,), at)
+    return MetricFunction((name,), at)
 
 
 def _likeliest(log_likelihoods: np.ndarray) -> int:

@@ -18,7 +18,16 @@ from pipeline.core.samples import Arrays, Geometry, Sample
 from pipeline.data.images import read_image
 from pipeline.data.resizing import to_gray
 from pipeline.tasks.images import check_proportions, image_of, planes_of, shown_part
-from pipeline.tasks.task import POINTS, USUAL_MODEL_ERROR, Measure, PredictionView, Scoring, Task, against_float, ratio
+from pipeline.tasks.task import (
+    POINTS,
+    USUAL_MODEL_ERROR,
+    MetricFunction,
+    PredictionView,
+    Task,
+    TaskMetrics,
+    against_float,
+    ratio,
+)
 
 IMPROVEMENT = "improvement on the input"
 LEAST_ERROR = 1e-10  # caps PSNR at 100 dB
@@ -84,15 +93,15 @@ class Restore(Task):
     def loss(self, agreement: tuple[float, float]) -> float:
         return agreement[1]
 
-    def estimate(self, agreements: Sequence[tuple[float, float]]) -> Scoring | None:
+    def estimate(self, agreements: Sequence[tuple[float, float]]) -> TaskMetrics | None:
         change, noise = np.array(agreements).T
         if change.mean() < LEAST_ERROR:
             return None
-        measure = Measure(
+        measure = MetricFunction(
             ("estimated improvement kept",),
             lambda weights: against_float(1 - ratio(weights @ noise, weights @ change)[None]),
         )
-        return Scoring(measure, sample_errors=noise / change.sum(), model_error=USUAL_MODEL_ERROR)
+        return TaskMetrics(measure, sample_errors=noise / change.sum(), model_error=USUAL_MODEL_ERROR)
 
     def grade(self, prediction: Restoration, sample: Sample) -> SquaredErrors | None:
         if sample.target is None or len(prediction.output) != 1:
@@ -126,7 +135,7 @@ class Restore(Task):
 
     def score(
         self, reference: Sequence[SquaredErrors], candidate: Sequence[SquaredErrors], agreements: Sequence[Any]
-    ) -> Scoring | None:
+    ) -> TaskMetrics | None:
         of_float, unrestored, flat = np.array(reference).T
         errors = np.stack([of_float, np.array(candidate)[:, 0]])
         if errors[0].sum() >= flat.sum():  # the targets are other images
@@ -142,10 +151,10 @@ class Restore(Task):
         names = ("PSNR", IMPROVEMENT)[: 1 + improves]
         # Noise that is unrelated to the float model's own error adds its power to that error.
         expected = np.stack([errors[0], errors[0] + np.array(agreements)[:, 1]])
-        return Scoring(
-            Measure(names, partial(at, errors)),
+        return TaskMetrics(
+            MetricFunction(names, partial(at, errors)),
             notes=() if improves else (note,),
-            expected=(Measure(names, partial(at, expected)),),
+            expected=(MetricFunction(names, partial(at, expected)),),
             model_error=USUAL_MODEL_ERROR,
         )
 

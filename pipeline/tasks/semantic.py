@@ -16,10 +16,10 @@ from pipeline.tasks.images import check_proportions, class_colours, shown_part, 
 from pipeline.tasks.task import (
     POINTS,
     USUAL_MODEL_ERROR,
-    Measure,
+    MetricFunction,
     PredictionView,
-    Scoring,
     Task,
+    TaskMetrics,
     against_float,
     as_expected,
     ratio,
@@ -131,7 +131,7 @@ class Semantic(Task):
     def loss(self, agreement: ExpectedOverlap) -> float:
         return float(abs(np.subtract(*agreement.right.sum(axis=1))) / agreement.labelled.sum())
 
-    def estimate(self, agreements: Sequence[ExpectedOverlap]) -> Scoring | None:
+    def estimate(self, agreements: Sequence[ExpectedOverlap]) -> TaskMetrics | None:
         right, predicted, labelled = map(_stacked, zip(*agreements, strict=True))
         if np.count_nonzero(predicted[:, 0].sum(axis=0)) < 2:
             return None
@@ -146,8 +146,8 @@ class Semantic(Task):
         per_pixel = np.nan_to_num(ratio(predicted[:, 0].any(axis=0), unions))
         overlaps = right[:, 0].sum(axis=0) * per_pixel
         gained = np.diff(right, axis=1)[:, 0] * (1 + overlaps) - np.diff(predicted, axis=1)[:, 0] * overlaps
-        measure = Measure(("estimated mIoU kept",), at, np.count_nonzero(predicted[:, 0], axis=0))
-        return Scoring(measure, sample_errors=-gained @ per_pixel / overlaps.sum(), model_error=USUAL_MODEL_ERROR)
+        measure = MetricFunction(("estimated mIoU kept",), at, np.count_nonzero(predicted[:, 0], axis=0))
+        return TaskMetrics(measure, sample_errors=-gained @ per_pixel / overlaps.sum(), model_error=USUAL_MODEL_ERROR)
 
     def grade(self, prediction: np.ndarray, sample: Sample) -> PixelCounts | None:
         if sample.target is None or len(prediction) != 1:
@@ -177,7 +177,7 @@ class Semantic(Task):
 
     def score(
         self, reference: Sequence[PixelCounts], candidate: Sequence[PixelCounts], agreements: Sequence[ExpectedOverlap]
-    ) -> Scoring | None:
+    ) -> TaskMetrics | None:
         counts = _stacked(list(chain(*reference, *candidate)))
         right, predicted, labelled, on_white = np.moveaxis(counts.reshape(2, len(reference), 4, -1), 2, 0)
         notes: tuple[str, ...] = ()
@@ -196,9 +196,9 @@ class Semantic(Task):
 
         given, real = predicted[0].sum(axis=0) / predicted[0].sum(), labelled[0].sum(axis=0) / labelled[0].sum()
         chance = POINTS * float(np.nanmean(ratio(given * real, given + real - given * real)))
-        measure = Measure(("mIoU", "pixel accuracy"), at, np.count_nonzero(labelled[0], axis=0))
+        measure = MetricFunction(("mIoU", "pixel accuracy"), at, np.count_nonzero(labelled[0], axis=0))
         expected = as_expected(self.estimate(agreements), "mIoU")
-        return Scoring(measure, notes=notes, chance=chance, expected=expected, model_error=USUAL_MODEL_ERROR)
+        return TaskMetrics(measure, notes=notes, chance=chance, expected=expected, model_error=USUAL_MODEL_ERROR)
 
     def show(self, prediction: np.ndarray, sample: Sample) -> PredictionView:
         shape = thumbnail_shape(sample.geometry.original_size[::-1] if sample.geometry else prediction.shape[-2:])

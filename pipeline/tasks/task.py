@@ -31,7 +31,7 @@ class OutputPart:
 
 
 @dataclass(frozen=True)
-class Measure:
+class MetricFunction:
     """Metrics as a function of per-sample weights, which is all that a bootstrap needs.
 
     `at(weights)` has a row for the reference and one for the candidate, and NaN where a figure is undefined.
@@ -49,25 +49,25 @@ class AtConfidence:
     """A detector's precision, recall and mean score at the deployed confidence threshold."""
 
     conf: float
-    rates: Measure  # precision, recall
-    mean_score: Measure
+    rates: MetricFunction  # precision, recall
+    mean_score: MetricFunction
     detections: tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Scoring:
+class TaskMetrics:
     """A task's metrics over a data set. The first figure of `metrics` is the one that the gate checks."""
 
-    metrics: Measure
+    metrics: MetricFunction
     at_conf: AtConfidence | None = None
     sample_errors: np.ndarray = field(default_factory=lambda: np.zeros(0))  # each sample's part of `error`
     notes: tuple[str, ...] = ()
     chance: float = 0.0  # the first metric of answers that have nothing to do with the labels
     partial: bool = False  # the labels cover only part of the predictions
     # With labels: what the comparison with the float model expects of some of `metrics`, under their names.
-    expected: tuple[Measure, ...] = ()
+    expected: tuple[MetricFunction, ...] = ()
     # With labels: the first metric with all classes as one, as the labels show it and as it is expected.
-    pooled: tuple[Measure, Measure] | None = None
+    pooled: tuple[MetricFunction, MetricFunction] | None = None
     model_error: float = 0.0  # how far off an estimated loss may be with any amount of data, as a share of itself
 
     @property
@@ -207,7 +207,7 @@ class Task:
         """Returns how much of one sample's confident predictions is gone, for outputs that have no dense parts."""
         return 0.0
 
-    def estimate(self, agreements: Sequence[Any]) -> Scoring | None:
+    def estimate(self, agreements: Sequence[Any]) -> TaskMetrics | None:
         """Estimates without labels the share of the metric kept, or returns None if float predicts nothing."""
         return None
 
@@ -215,7 +215,9 @@ class Task:
         """Compares one prediction with the sample's label, or returns None if it has no usable label."""
         return None
 
-    def score(self, reference: Sequence[Any], candidate: Sequence[Any], agreements: Sequence[Any]) -> Scoring | None:
+    def score(
+        self, reference: Sequence[Any], candidate: Sequence[Any], agreements: Sequence[Any]
+    ) -> TaskMetrics | None:
         """Returns the task's metric, from the grades of every sample."""
         return None
 
@@ -246,15 +248,15 @@ def with_other_class(scores: np.ndarray, scale: str) -> np.ndarray:
 
 
 def against_float(retentions: np.ndarray) -> np.ndarray:
-    """Returns the two rows of a label-free `Measure`: 100 for the float model, and the retentions in points."""
+    """Returns the two rows of a metric without labels: 100 for the float model, and the retentions in points."""
     return POINTS * np.stack([np.where(np.isnan(retentions), np.nan, 1.0), np.clip(retentions, 0, 1)])
 
 
-def as_expected(estimate: Scoring | None, name: str) -> tuple[Measure, ...]:
+def as_expected(estimate: TaskMetrics | None, name: str) -> tuple[MetricFunction, ...]:
     """Returns a label-free estimate as the expectation of the labelled metric `name`."""
     if estimate is None:
         return ()
-    return (Measure((name,), lambda weights: estimate.metrics.at(weights)[:, :1]),)
+    return (MetricFunction((name,), lambda weights: estimate.metrics.at(weights)[:, :1]),)
 
 
 def sample_indices(lengths: Sequence[int]) -> np.ndarray:

@@ -6,7 +6,7 @@ import pytest
 from pipeline.tasks.classify import accuracy
 from pipeline.tasks.detection.mean_ap import WeightedAp
 from pipeline.tasks.recognition.decide import task_for
-from pipeline.tasks.task import Measure
+from pipeline.tasks.task import MetricFunction
 from pipeline.verify.measure import bootstrap
 from pipeline.verify.measure.bootstrap import scores
 from pipeline.verify.measure.evaluation import Evaluation
@@ -15,7 +15,7 @@ from tests.views import HINTS
 
 
 def mean_of(values):
-    return Measure(("mean",), lambda weights: (values @ weights)[:, None] / weights.sum())
+    return MetricFunction(("mean",), lambda weights: (values @ weights)[:, None] / weights.sum())
 
 
 def score(measure, samples, **options):
@@ -60,7 +60,7 @@ def test_the_interval_of_map_covers_the_drop_of_the_whole_population(monkeypatch
 
     def mean_ap(images):
         sides = [WeightedAp([side[image] for image in images], CLASSES) for side in population]
-        return Measure(("mAP",), lambda weights: np.array([[side.table(weights).mean()] for side in sides]))
+        return MetricFunction(("mAP",), lambda weights: np.array([[side.table(weights).mean()] for side in sides]))
 
     true_drop, rng = -np.diff(mean_ap(range(300)).at(np.ones(300))[:, 0]).item(), np.random.default_rng(0)
     hits = [covers(score(mean_ap(rng.integers(300, size=size)), size).drop_interval, true_drop) for _ in range(80)]

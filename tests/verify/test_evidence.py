@@ -11,7 +11,7 @@ import pipeline
 from pipeline.core.engine import ShapeRange
 from pipeline.core.options import GateLimits
 from pipeline.core.recipe import Recipe
-from pipeline.tasks.task import Measure, Task
+from pipeline.tasks.task import MetricFunction, Task
 from pipeline.verify.gate.accuracy_checks import accuracy_checks
 from pipeline.verify.measure.compare import evaluate
 from pipeline.verify.measure.conclude import _scores
@@ -174,7 +174,7 @@ def test_only_classes_that_occur_are_resampled():
         widths.append(measure.at(np.ones(3)).shape[1])
         return [None] * len(names)
 
-    _scores(Measure(("top-1",), at, np.bincount([3, 7, 7], minlength=50_000)), Task(), resample)
+    _scores(MetricFunction(("top-1",), at, np.bincount([3, 7, 7], minlength=50_000)), Task(), resample)
     assert widths == [3]
 
 

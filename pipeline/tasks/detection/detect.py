@@ -20,11 +20,11 @@ from pipeline.tasks.images import input_size
 from pipeline.tasks.task import (
     POINTS,
     AtConfidence,
-    Measure,
+    MetricFunction,
     OutputPart,
     PredictionView,
-    Scoring,
     Task,
+    TaskMetrics,
     as_expected,
     ratio,
 )
@@ -104,7 +104,7 @@ class Detect(Task):
         lost = losses(agreement, self.shape)[~agreement.is_tie]
         return float(lost.sum()) / max(total, MIN_TOTAL_AP)
 
-    def estimate(self, agreements: Sequence[Objects]) -> Scoring | None:
+    def estimate(self, agreements: Sequence[Objects]) -> TaskMetrics | None:
         return ObjectTable(agreements, self._final, self.has_queries).estimate(self.shape, self.conf)
 
     def grade(self, prediction: list[Frame], sample: Sample) -> DetectionMatches | None:
@@ -137,7 +137,7 @@ class Detect(Task):
         reference: Sequence[DetectionMatches],
         candidate: Sequence[DetectionMatches],
         agreements: Sequence[Objects],
-    ) -> Scoring:
+    ) -> TaskMetrics:
         box_matches = [each.boxes for each in reference], [each.boxes for each in candidate]
         classes = self.classes or _class_count([*box_matches[0], *box_matches[1]])
         box_ap = _curves(box_matches, classes)
@@ -150,8 +150,8 @@ class Detect(Task):
             metrics = _mean_ap({self.shape.metric: _curves(shape_matches, classes), "box mAP": box_ap})
             expected = as_expected(self.estimate(agreements), metrics.names[0]) + as_expected(box_estimate, BOX_METRIC)
             pooled = self._pooled(shape_matches, agreements, self.shape)
-            return Scoring(metrics, at_conf, expected=expected, pooled=pooled, model_error=table.model_error)
-        scoring = Scoring(
+            return TaskMetrics(metrics, at_conf, expected=expected, pooled=pooled, model_error=table.model_error)
+        scoring = TaskMetrics(
             _mean_ap({"mAP": box_ap}),
             at_conf,
             expected=as_expected(box_estimate, "mAP50-95"),
@@ -165,7 +165,7 @@ class Detect(Task):
 
     def _pooled(
         self, sides: Sequence[list[Matches]], agreements: Sequence[Objects], shape: Boxes
-    ) -> tuple[Measure, Measure] | None:
+    ) -> tuple[MetricFunction, MetricFunction] | None:
         """Returns the AP of all classes as one, and its estimate. Rare classes make most of mAP's chance."""
         if len(np.unique(np.concatenate([image.truths for image in sides[0]]))) < 2:
             return None
@@ -178,11 +178,13 @@ class Detect(Task):
         def at(weights: np.ndarray) -> np.ndarray:
             return POINTS * np.array([[first.table(weights).mean()], [second.table(weights).mean()]])
 
-        return Measure(("AP",), at), as_expected(estimate, "AP")[0]
+        return MetricFunction(("AP",), at), as_expected(estimate, "AP")[0]
 
     def _at_confidence(self, sides: list[WeightedAp], agreements: Sequence[Objects]) -> AtConfidence:
         counts = np.stack([side.counts(self.conf, len(agreements)) for side in sides], axis=1)
-        rates = Measure(("precision", "recall"), lambda weights: precision_and_recall(*(counts * weights).sum(axis=2)))
+        rates = MetricFunction(
+            ("precision", "recall"), lambda weights: precision_and_recall(*(counts * weights).sum(axis=2))
+        )
         first, second = counts[1].sum(axis=1).tolist()
         mean_score = ObjectTable(agreements, self._final).mean_score(self.conf)
         return AtConfidence(self.conf, rates, mean_score, (first, second))
@@ -214,7 +216,7 @@ def _curves(sides: Sequence[list[Matches]], classes: int) -> list[WeightedAp]:
     return [WeightedAp(side, classes) for side in sides]
 
 
-def _mean_ap(kinds: dict[str, list[WeightedAp]]) -> Measure:
+def _mean_ap(kinds: dict[str, list[WeightedAp]]) -> MetricFunction:
     """Returns mAP50-95, mAP50 and mAP75 of each kind, given as [reference, candidate]. The first kind is the metric."""
     reference, candidate = zip(*kinds.values(), strict=True)
     names = []
@@ -224,7 +226,7 @@ def _mean_ap(kinds: dict[str, list[WeightedAp]]) -> Measure:
     def at(weights: np.ndarray) -> np.ndarray:
         return np.stack([_figures(reference, weights), _figures(candidate, weights)])
 
-    return Measure(tuple(names), at, np.bincount(reference[0].matches.truths, minlength=reference[0].classes))
+    return MetricFunction(tuple(names), at, np.bincount(reference[0].matches.truths, minlength=reference[0].classes))
 
 
 def _figures(kinds: Sequence[WeightedAp], weights: np.ndarray) -> np.ndarray:

@@ -19,8 +19,8 @@ from pipeline.tasks.task import (
     POINTS,
     USUAL_MODEL_ERROR,
     AtConfidence,
-    Measure,
-    Scoring,
+    MetricFunction,
+    TaskMetrics,
     against_float,
     ratio,
     sample_indices,
@@ -67,7 +67,7 @@ class ObjectTable:
         if final:
             self.objects = _with_capped_changes(_with_ties_as_usual(_with_threshold_scores(self._raw)))
 
-    def estimate(self, shape: Boxes, conf: float) -> Scoring | None:
+    def estimate(self, shape: Boxes, conf: float) -> TaskMetrics | None:
         """Estimates the share of mAP50-95 kept, or returns None if the float model detects almost nothing."""
         classes, expected = self.objects.classes, self.objects.expected
         if np.square(expected).sum() < MIN_EVIDENCE:
@@ -91,11 +91,11 @@ class ObjectTable:
             return against_float(1 - loss)
 
         support = np.bincount(classes, expected >= conf).astype(int)
-        metrics = Measure((f"estimated {shape.metric}50-95 kept",), at, support)
+        metrics = MetricFunction((f"estimated {shape.metric}50-95 kept",), at, support)
         sample_errors = np.bincount(self.sample_of, lost, self._samples) / contributions.sum()
-        return Scoring(metrics, self._at_confidence(conf), sample_errors, model_error=self.model_error)
+        return TaskMetrics(metrics, self._at_confidence(conf), sample_errors, model_error=self.model_error)
 
-    def mean_score(self, conf: float) -> Measure:
+    def mean_score(self, conf: float) -> MetricFunction:
         """Returns both models' mean score over the objects that either scores at `conf` or more.
 
         Selecting by one model alone would bias the mean by that model's noise.
@@ -103,7 +103,7 @@ class ObjectTable:
         scores = np.stack([self.objects.expected, self.objects.given]).astype(np.float64)
         confident = scores.max(axis=0) >= conf
         scores, sample_of = scores[:, confident], self.sample_of[confident]
-        return Measure(
+        return MetricFunction(
             ("mean score",),
             lambda weights: ratio((scores * weights[sample_of]).sum(axis=1), weights[sample_of].sum())[:, None],
         )
@@ -118,7 +118,7 @@ class ObjectTable:
             return precision_and_recall((hits * weight).sum(1), (reported * weight).sum(1), (real * weight).sum())
 
         first, second = reported.sum(axis=1).tolist()
-        return AtConfidence(conf, Measure(("precision", "recall"), at), self.mean_score(conf), (first, second))
+        return AtConfidence(conf, MetricFunction(("precision", "recall"), at), self.mean_score(conf), (first, second))
 
 
 def precision_and_recall(hits: np.ndarray, reported: np.ndarray, real: float) -> np.ndarray:

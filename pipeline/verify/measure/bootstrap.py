@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.tasks.task import Measure
+from pipeline.tasks.task import MetricFunction
 from pipeline.verify.measure.evaluation import Interval, Score
 
 RESAMPLES = 1000  # the customary number for a percentile interval
@@ -17,7 +17,7 @@ SEED = 0
 MAX_RETENTION = 1e6  # an arbitrary cap that keeps the ratio finite over a reference near 0
 
 
-def scores(measure: Measure, names: Sequence[str], samples: int, identical: bool = False) -> list[Score | None]:
+def scores(measure: MetricFunction, names: Sequence[str], samples: int, identical: bool = False) -> list[Score | None]:
     """Returns a score with intervals for each of the measure's figures, or None where one is undefined.
 
     `identical` outputs need no resampling.
@@ -60,7 +60,7 @@ def _score(name: str, reference: float, candidate: float, drops: np.ndarray, ret
     )
 
 
-def _bounds(measure: Measure, samples: int) -> tuple[np.ndarray, np.ndarray]:
+def _bounds(measure: MetricFunction, samples: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the low and high quantiles of the drop and of the retention, each as [2, figures]."""
     rng = np.random.default_rng(SEED)
     weights = (np.bincount(rng.integers(samples, size=samples), minlength=samples) for _ in range(RESAMPLES))

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from pipeline.tasks.task import AtConfidence, Measure, Scoring, Task
+from pipeline.tasks.task import AtConfidence, MetricFunction, Task, TaskMetrics
 from pipeline.verify.measure.bootstrap import scores
 from pipeline.verify.measure.combine import combined, corrected, with_model_error
 from pipeline.verify.measure.evaluation import (
@@ -25,7 +25,7 @@ from pipeline.verify.measure.tally import Tally
 from pipeline.verify.measure.user_metric import UserMetric
 from pipeline.verify.measure.worst_cases import worst_case, worst_cases
 
-Resample = Callable[[Measure, list[str]], list[Score | None]]
+Resample = Callable[[MetricFunction, list[str]], list[Score | None]]
 USER_MODEL_ERROR = 1.0  # chosen: the task's metric is only a guide to the user's
 UNUSABLE_LABELS = "The labels could not be used: they don't suit the task `{}`, or the float model scores 0 on them."
 NOTHING_TO_COMPARE = (
@@ -97,7 +97,7 @@ def conclude(
     )
 
 
-def _with_expected(measured: list[Score], graded: Scoring, resample: Resample) -> list[Score]:
+def _with_expected(measured: list[Score], graded: TaskMetrics, resample: Resample) -> list[Score]:
     """Combines each labelled score with what the comparison with the float model expects of it."""
     by_name = {score.name: score for score in measured}
     for measure in graded.expected:
@@ -141,7 +141,7 @@ def _is_new(score: Score, known: list[Score]) -> bool:
     return all(score.name != other.name for other in known)
 
 
-def _with_labels(tally: Tally, task: Task) -> Scoring | None:
+def _with_labels(tally: Tally, task: Task) -> TaskMetrics | None:
     """Returns the task's metric against the labels, or None if a sample has none or the float model scores 0."""
     reference, candidate = zip(*(record.grades for record in tally.records), strict=True)
     if any(grade is None for grade in (*reference, *candidate)):
@@ -151,7 +151,7 @@ def _with_labels(tally: Tally, task: Task) -> Scoring | None:
 
 
 def _scores(
-    measure: Measure, task: Task, resample: Resample, by_class: bool = True
+    measure: MetricFunction, task: Task, resample: Resample, by_class: bool = True
 ) -> tuple[list[Score], tuple[ClassScore, ...]]:
     """Returns the measure's overall scores, and those of the classes that occur."""
     support = measure.support if measure.support is not None and by_class else np.zeros(0, int)

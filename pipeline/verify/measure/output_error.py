@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.core.sqnr import ErrorSums
 from pipeline.tasks.recognition.clues import EMBEDDING_NAME
-from pipeline.tasks.task import Measure, OutputPart, Scoring, against_float
+from pipeline.tasks.task import MetricFunction, OutputPart, TaskMetrics, against_float
 from pipeline.verify.measure.evaluation import OutputError
 
 PartKey = tuple[str, str | None]
@@ -50,16 +50,16 @@ class ErrorTable:
         """Whether the reference gave nothing but zeros."""
         return not self._powers[0].any()
 
-    def scoring(self) -> Scoring:
+    def scoring(self) -> TaskMetrics:
         """Returns the `raw` metric: 1 - noise power / signal power of the worst part."""
 
         def at(weights: np.ndarray) -> np.ndarray:
             worst = noise_shares(*(self._powers * weights).sum(axis=2)).max(initial=0)
             return against_float(np.array([1 - worst]))
 
-        return Scoring(Measure(("signal kept",), at), sample_errors=self.noise_of(self.names))
+        return TaskMetrics(MetricFunction(("signal kept",), at), sample_errors=self.noise_of(self.names))
 
-    def of_output(self, output: str) -> Measure:
+    def of_output(self, output: str) -> MetricFunction:
         """Returns how much of one output is kept: the signal of its worst part, or for an embedding the cosine."""
         powers = self._powers[:, [name == output for name, _ in self.totals]]
         is_embedding = EMBEDDING_NAME.search(output) is not None
@@ -68,7 +68,7 @@ class ErrorTable:
             worst = noise_shares(*(powers * weights).sum(axis=2)).max(initial=0)
             return against_float(np.array([(1 + worst) ** -0.5 if is_embedding else 1 - worst]))
 
-        return Measure((f"{'cosine' if is_embedding else 'signal kept'} of {output}",), at)
+        return MetricFunction((f"{'cosine' if is_embedding else 'signal kept'} of {output}",), at)
 
     def noise_of(self, outputs: Collection[str]) -> np.ndarray:
         """Returns each sample's part of these outputs' noise, as a share of their signal."""

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.core.sqnr import ErrorSums
-from pipeline.tasks.task import PredictionView, Scoring, Task
+from pipeline.tasks.task import PredictionView, Task, TaskMetrics
 from pipeline.verify.measure.evaluation import Basis, Box, FeedShapes, WorstSample
 from pipeline.verify.measure.local_error import PartSums, part_sums
 from pipeline.verify.measure.output_error import ErrorTable, PartKey, noise_shares, sum_parts
@@ -142,7 +142,7 @@ class Tally:
         """Returns the result of `Task.agree` for every sample."""
         return [record.agreement for record in self.records]
 
-    def without_labels(self, task: Task, errors: ErrorTable) -> tuple[Basis, Scoring]:
+    def without_labels(self, task: Task, errors: ErrorTable) -> tuple[Basis, TaskMetrics]:
         """Returns the task's label-free estimate or, if it has none, the output error as a metric."""
         if estimate := task.estimate(self.agreements()):
             return "float", estimate

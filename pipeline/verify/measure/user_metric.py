@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.core.errors import InputError
 from pipeline.core.runtime.user_code import load_named, running_user_code
 from pipeline.core.samples import Arrays, Sample
-from pipeline.tasks.task import Measure
+from pipeline.tasks.task import MetricFunction
 
 PER_SAMPLE = "It is called as metric(outputs, reference, sample) and must return one number."
 WHOLE_SET = "Its collect(outputs, reference, sample) returns anything but None, and compute(values) one number."
@@ -57,12 +57,14 @@ class UserMetric:
         with running_user_code(f"--metric {self.name} failed in compute()", WHOLE_SET):
             return _number(self._metric.compute(list(values)))
 
-    def measure(self, pairs: Sequence[tuple[Any, Any]]) -> Measure:
+    def measure(self, pairs: Sequence[tuple[Any, Any]]) -> MetricFunction:
         """Returns the metric of (reference, candidate) values as a measure, which the bootstrap can resample."""
         sides = list(zip(*pairs, strict=True))
         if self.is_per_sample:
             values = np.nan_to_num(np.array(sides, np.float64))
-            return Measure((self.name,), lambda weights: (values * weights).sum(axis=1, keepdims=True) / weights.sum())
+            return MetricFunction(
+                (self.name,), lambda weights: (values * weights).sum(axis=1, keepdims=True) / weights.sum()
+            )
         if math.isnan(self.total(sides[0])):
             raise InputError(f"--metric {self.name} is not finite for the float model. {WHOLE_SET}")
 
@@ -71,7 +73,7 @@ class UserMetric:
             totals = np.array([[self.total([side[index] for index in drawn])] for side in sides])
             return np.nan_to_num(totals) if (weights == 1).all() else totals
 
-        return Measure((self.name,), at)
+        return MetricFunction((self.name,), at)
 
 
 def _number(value: Any) -> float:
