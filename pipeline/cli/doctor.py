@@ -5,7 +5,6 @@ import platform
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import onnx.parser
@@ -26,9 +25,9 @@ from pipeline.execution.binding import PLAIN_RUNS_BEFORE_CAPTURE
 from pipeline.execution.engine_file import why_invalid
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.verify.engine.audit import audit
+from pipeline.verify.report.schema import reaches
 
-LEVELS = get_args(Evidence)
-LIBRARIES = ("trt-pipeline", "onnx", "onnx-graphsurgeon", "polygraphy")
+LIBRARIES = ("trt-pipeline", "onnx", "onnx-graphsurgeon", "polygraphy", "pycuda", "distributed")
 TRIAL_GRAPH = """
 <ir_version: 8, opset_import: ["": 17]>
 trial (float[batch, 32, 16, 16] x) => (float[batch, 32, 16, 16] y) <float scale = {0.03125}, int8 zero = {0}> {
@@ -53,7 +52,8 @@ class MachineReport:
 
     def reach(self, evidence: Evidence) -> None:
         """Raises the evidence level to at least this one."""
-        self.evidence = max(self.evidence, evidence, key=LEVELS.index)
+        if reaches(evidence, self.evidence):
+            self.evidence = evidence
 
     def fail(self, subject: str, problem: object) -> None:
         """Records a failed trial."""
@@ -72,10 +72,11 @@ def doctor_command(recipe: Recipe) -> MachineReport:
 
     A broken installation, or one that cannot reach --require, is a MachineError that carries the summary.
     """
-    found = MachineReport([("Python", platform.python_version()), *((name, _version(name)) for name in LIBRARIES)])
+    found = MachineReport([("Python", platform.python_version())])
+    for name in LIBRARIES:
+        found.rows.append((name, _version(name)))
     cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
     found.rows.append(("onnxruntime", f"{onnxruntime.__version__}, {'with' if cuda else 'without'} --device cuda"))
-    found.rows += [(name, _version(name)) for name in ("pycuda", "distributed")]
     gpu = machine.find_gpu()
     found.rows.append(("GPU", f"none: {gpu}" if isinstance(gpu, str) else str(gpu)))
     for backend in ENGINE_NAMES:
@@ -86,9 +87,11 @@ def doctor_command(recipe: Recipe) -> MachineReport:
         else:
             _try_backend(found, backend, recipe)
     found.advice = _advice(found.evidence, has_gpu=not isinstance(gpu, str))
-    if not found.passed or LEVELS.index(found.evidence) < LEVELS.index(recipe.require):
-        problem = "A trial failed." if not found.passed else f"--require {recipe.require} cannot be met here."
-        raise MachineError(f"{problem}\n{found.summary()}")
+    if not found.passed:
+        remedy = "Follow the advice in its line, or install that part again."
+        raise MachineError(f"A trial failed. {remedy}\n{found.summary()}")
+    if not reaches(found.evidence, recipe.require):
+        raise MachineError(f"--require {recipe.require} cannot be met here.\n{found.summary()}")
     return found
 
 
@@ -117,11 +120,13 @@ def _try_backend(found: MachineReport, backend: Backend, recipe: Recipe) -> None
             return
         found.rows.append((title, f"{result.version}: built a trial engine, and its audit passed"))
         found.reach("built")
-        if reason := why_invalid(path, recipe.plugin):
+        reason = why_invalid(path, recipe.plugin)
+        if reason:
             found.rows.append((f"{title}, running", f"not tried: {reason}"))
             return
         for name, runner in RUNNERS.items():
-            if missing := runner.lacking():
+            missing = runner.lacking()
+            if missing:
                 found.rows.append((f"{title}, {name}", f"not tried: {missing}"))
             else:
                 _try_runner(found, f"{title}, {name}", name, path, model)

@@ -121,8 +121,12 @@ def needs_python(recipe: Recipe) -> bool:
 
 def full_data_paths(recipe: Recipe, data: str) -> dict[str, str]:
     """Returns the absolute paths that open the data of the option `data` again, from any working folder."""
-    paths = {name: getattr(recipe, name) for name in (data, "classes", "images", "targets", "tokenizer", "charset")}
-    return {name: str(path.absolute()) for name, path in paths.items() if path and str(path) not in recipe.held_data}
+    paths = {}
+    for name in (data, "classes", "images", "targets", "tokenizer", "charset"):
+        path = getattr(recipe, name)
+        if path and str(path) not in recipe.held_data:
+            paths[name] = str(path.absolute())
+    return paths
 
 
 def as_json(value: Any) -> Any:
@@ -175,18 +179,22 @@ def _read_recipe(path: Path) -> dict[str, Any]:
     values.pop("version", None)
     _refuse_empty_paths(values, path)
 
-    def resolved(value: Any) -> Any:
-        if isinstance(value, list):
-            return [resolved(item) for item in value]
-        return str(path.parent / Path(value.replace("\\", "/")).expanduser()) if isinstance(value, str) else value
-
     for table in _tables(values):
         for name, value in table.items():
-            if name == "gpu" and isinstance(value, list):
-                table[name] = [resolved(item) if item.endswith(".toml") else item for item in value]
-            elif _is_path(name) or (name in REFERENCES and re.search(r"\.py:|\.toml$", str(value))):
-                table[name] = resolved(value)
+            if isinstance(value, list):
+                table[name] = [_resolved(name, item, path.parent) for item in value]
+            else:
+                table[name] = _resolved(name, value, path.parent)
     return values
+
+
+def _resolved(name: str, value: Any, folder: Path) -> Any:
+    """Returns a value that names a file as a path from the folder, and any other as it is."""
+    if not isinstance(value, str):
+        return value
+    if _is_path(name) or (name in REFERENCES and re.search(r"\.py:|\.toml$", value)):
+        return str(folder / Path(value.replace("\\", "/")).expanduser())
+    return value
 
 
 def _refuse_empty_paths(values: dict[str, Any], file: Path | None = None) -> None:

@@ -26,7 +26,10 @@ def _escaped(char: str) -> str:
 
 def listed(names: Sequence[str], most: int = 3) -> str:
     """Returns the first `most` names, and a count of the rest: "a, b, c and 2 more"."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most} more"
+    return text
 
 
 def counted(count: int, noun: str) -> str:

@@ -21,6 +21,7 @@ from pipeline.verify.measure.evaluation import Evaluation
 # An error here is noise power over signal power. The bounds are set by judgement: they select the explanation of a
 # failure, and never the verdict.
 NO_ERROR = 1e-9  # 90 dB: float rounding
+USUAL_ERROR = 1e-3  # 30 dB: a sound 8-bit quantizer has less
 MIN_ERROR_GAIN = 3  # a suspect multiplies the error that it receives by at least this
 MIN_LAYER_ERROR_GAIN = 10  # ordinary layers reach MIN_ERROR_GAIN too, so blaming one with no other evidence takes more
 MAX_ERROR_DECAY = 100  # an error that shrinks this much before the outputs was a rescaling, not a loss
@@ -49,35 +50,35 @@ class ErrorStep:
 
 def diagnose(tracer: Tracer, evaluation: Evaluation) -> Diagnosis:
     """Compares every shared tensor, and explains the first node that adds a large error which reaches an output."""
-    if swapped := _swapped_outputs(tracer):
+    swapped = _swapped_outputs(tracer)
+    if swapped:
         return swapped
     tracer.trace(tracer.counterpart)
     steps = _steps(tracer)
-    if broken := next((step for step in steps if tracer.sums[step.tensor].non_finite), None):
-        remedy = f"Look for a zero scale or an FP16 overflow there. {_keep_float(broken.node.name)}"
-        return _diagnosis_at(broken, "non-finite", "It gives NaN or infinite values, and float does not.", remedy)
-    surviving = _surviving_error(tracer, steps)
-    causes = [
-        step
-        for step in steps
-        if step.added > NO_ERROR and surviving[step.tensor] * MAX_ERROR_DECAY >= step.after and _can_cause(tracer, step)
-    ]
+    surviving, causes = _surviving_error(tracer, steps), []
+    for step in steps:
+        if tracer.sums[step.tensor].non_finite:
+            remedy = f"Look for a zero scale or an FP16 overflow there. {_keep_float(step.node.name)}"
+            return _diagnosis_at(step, "non-finite", "It gives NaN or infinite values, and float does not.", remedy)
+        reaches_output = surviving[step.tensor] * MAX_ERROR_DECAY >= step.after
+        if step.added > NO_ERROR and reaches_output and _can_cause(tracer, step):
+            causes.append(step)
     if not causes:
         return from_outputs(evaluation)
     ranked = sorted(causes, key=lambda step: -step.added)
     at_outputs = max((step.after for step in steps if _is_final(tracer, step.tensor)), default=1.0)
     enough = max(ranked[0].added / 2, min(at_outputs * DOMINANT_SHARE, SEVERE_ERROR))
-    first = next((step for step in causes if step.added >= enough and step.after >= step.before * MIN_ERROR_GAIN), None)
-    diagnosis = (_explain(tracer, first) if first else None) or _gradual(tracer, ranked)
-    diagnosis.suspects = [
-        Suspect(
-            node=step.node.name,
-            op=step.node.op_type,
-            sqnr_before=to_decibels(step.before),
-            sqnr_after=to_decibels(step.after),
+    diagnosis = None
+    for step in causes:
+        if step.added >= enough and step.after >= step.before * MIN_ERROR_GAIN:
+            diagnosis = _explain(tracer, step)
+            break
+    diagnosis = diagnosis or _gradual(tracer, ranked)
+    for step in ranked[:SUSPECTS_SHOWN]:
+        before, after = to_decibels(step.before), to_decibels(step.after)
+        diagnosis.suspects.append(
+            Suspect(node=step.node.name, op=step.node.op_type, sqnr_before=before, sqnr_after=after)
         )
-        for step in ranked[:SUSPECTS_SHOWN]
-    ]
     return diagnosis
 
 
@@ -100,14 +101,16 @@ def _swapped_outputs(tracer: Tracer) -> Diagnosis | None:
     if len(names) < 2:
         return None
     feed = tracer.source.batch(0).feed
-    expected, found = (OnnxRunner(model).infer(feed) for model in (tracer.reference, tracer.candidate))
+    expected, found = OnnxRunner(tracer.reference).infer(feed), OnnxRunner(tracer.candidate).infer(feed)
 
     def noise(left: str, right: str) -> float:
+        if expected[left].shape != found[right].shape:
+            return 1.0
         return ErrorSums.of(expected[left], found[right]).noise_share
 
     for name, other in permutations(names, 2):
         comparable = expected[name].shape == found[other].shape
-        own = noise(other, other) if expected[other].shape == found[other].shape else 1.0
+        own = noise(other, other)
         if comparable and own > SEVERE_ERROR and noise(name, other) * NEGLIGIBLE_RATIO < own:
             message = f"The candidate's output {other} holds what the float model gives as {name}."
             remedy = "The outputs are swapped: give them the float model's names."
@@ -120,12 +123,14 @@ def _steps(tracer: Tracer) -> list[ErrorStep]:
     nearest: dict[str, frozenset[str]] = {}
     steps = []
     for node in tracer.reference.nodes:
-        parents = frozenset().union(*(nearest.get(name, ()) for name in reads(node)))
+        parents: frozenset[str] = frozenset()
+        for name in reads(node):
+            parents = parents.union(nearest.get(name, ()))
         before = max((tracer.sums[name].noise_share for name in parents), default=0.0)
         for name in filter(None, node.output):
-            compared = name in tracer.sums
-            nearest[name] = frozenset([name]) if compared else parents
-            if compared:
+            nearest[name] = parents
+            if name in tracer.sums:
+                nearest[name] = frozenset([name])
                 steps.append(_worst_part(tracer, ErrorStep(name, node, parents, before, tracer.sums[name].noise_share)))
     return steps
 
@@ -149,7 +154,9 @@ def _surviving_error(tracer: Tracer, steps: list[ErrorStep]) -> dict[str, float]
     surviving = {}
     for step in reversed(steps):
         own = tracer.noise(step.tensor)
-        surviving[step.tensor] = own if _is_final(tracer, step.tensor) else min(own, onward.get(step.tensor, own))
+        if not _is_final(tracer, step.tensor):
+            own = min(own, onward.get(step.tensor, own))
+        surviving[step.tensor] = own
         for parent in step.parents:
             onward[parent] = max(onward.get(parent, 0.0), surviving[step.tensor])
     return surviving
@@ -163,8 +170,16 @@ def _candidate_nodes(tracer: Tracer, step: ErrorStep) -> list[NodeProto]:
 
 
 def _pairs(tracer: Tracer, step: ErrorStep) -> list[QdqPair]:
-    outputs = (node.output[0] for node in _candidate_nodes(tracer, step))
-    return [tracer.pairs[name] for name in outputs if name in tracer.pairs]
+    pairs = []
+    for node in _candidate_nodes(tracer, step):
+        if node.output[0] in tracer.pairs:
+            pairs.append(tracer.pairs[node.output[0]])
+    return pairs
+
+
+def _scales(tracer: Tracer, step: ErrorStep) -> list[str]:
+    """Returns the scales of the candidate's DQ nodes in this step."""
+    return [node.input[1] for node in _candidate_nodes(tracer, step) if node.op_type == DQ]
 
 
 def _extra_nodes(tracer: Tracer, step: ErrorStep) -> list[NodeProto]:
@@ -182,7 +197,8 @@ def _extra_nodes(tracer: Tracer, step: ErrorStep) -> list[NodeProto]:
         own[node.op_type] -= 1
         if own[node.op_type] < 0 and node.op_type not in RETYPING_OPS and node.name not in entries:
             extra.append(node)
-    return [] if any(count > 0 for count in own.values()) else extra
+    is_rewrite = max(own.values(), default=0) > 0
+    return [] if is_rewrite else extra
 
 
 def _dominant_quantizer(tracer: Tracer, step: ErrorStep) -> QdqPair | None:
@@ -194,14 +210,18 @@ def _dominant_quantizer(tracer: Tracer, step: ErrorStep) -> QdqPair | None:
 def _layer_to_keep(tracer: Tracer, step: ErrorStep) -> str:
     """Returns the layer that --fp32 must name to undo the step: the one that its quantizer feeds, or its own."""
     pair = _dominant_quantizer(tracer, step)
-    readers = tracer.candidate.consumers(pair.result) if pair else []
-    layer = next((node for node in readers if node.op_type in WEIGHTED_OPS), None) or _weighted_node(tracer, step)
-    return (layer or step.node).name
+    if pair:
+        for reader in tracer.candidate.consumers(pair.result):
+            if reader.op_type in WEIGHTED_OPS:
+                return reader.name
+    return (_weighted_node(tracer, step) or step.node).name
 
 
 def _weighted_node(tracer: Tracer, step: ErrorStep) -> NodeProto | None:
-    nodes = tracer.reference.upstream([step.tensor], step.parents)
-    return next((node for node in reversed(nodes) if node.op_type in WEIGHTED_OPS), None)
+    for node in reversed(tracer.reference.upstream([step.tensor], step.parents)):
+        if node.op_type in WEIGHTED_OPS:
+            return node
+    return None
 
 
 def _can_cause(tracer: Tracer, step: ErrorStep) -> bool:
@@ -223,12 +243,15 @@ def _mixed_ranges(tracer: Tracer, step: ErrorStep) -> tuple[QdqPair, str, ErrorS
     if not parts or pair is None:
         return None
     name, worst = max(zip(step.node.input, parts, strict=True), key=lambda entry: entry[1].noise_share)
-    return (pair, name, worst) if worst.amax * MIXED_RANGE_RATIO < tracer.sums[step.tensor].amax else None
+    if worst.amax * MIXED_RANGE_RATIO < tracer.sums[step.tensor].amax:
+        return pair, name, worst
+    return None
 
 
 def _explain(tracer: Tracer, step: ErrorStep) -> Diagnosis | None:
     """Returns the cause of the step's error, or None if the step is not enough to explain the failure."""
-    if mixed := _mixed_ranges(tracer, step):
+    mixed = _mixed_ranges(tracer, step)
+    if mixed:
         pair, name, part = mixed
         effect = "rounds to zero" if part.amax <= pair.step / 2 else f"gets {part.amax / pair.step:.0f} steps"
         why = (
@@ -236,25 +259,28 @@ def _explain(tracer: Tracer, step: ErrorStep) -> Diagnosis | None:
             f"within {part.amax:.3g}: at a step of {pair.step:.3g}, that part {effect}."
         )
         remedy = (
-            "Leave this Concat and the decoding before it in float: `trt-pipeline lint --fix` removes their Q/DQ, "
-            "and `trt-pipeline quantize` never adds any."
+            "Leave this Concat and the decoding before it in float: `lint --fix` removes their Q/DQ, "
+            "and `quantize` never adds any."
         )
         return _diagnosis_at(step, "mixed ranges", why, remedy)
-    if quantizer := _dominant_quantizer(tracer, step):
+    quantizer = _dominant_quantizer(tracer, step)
+    if quantizer:
         return _bad_quantizer(tracer, step, quantizer)
-    if extra := _extra_nodes(tracer, step):
+    extra = _extra_nodes(tracer, step)
+    if extra:
         names = listed([f"{node.name} ({node.op_type})" for node in extra])
         why = f"The candidate computes {names} here, and the float model does not."
         return _diagnosis_at(step, "changed graph", why, "Make the candidate again from this float model.")
     layer = _weighted_node(tracer, step)
-    scales = [node.input[1] for node in _candidate_nodes(tracer, step) if node.op_type == DQ]
+    scales = _scales(tracer, step)
     if layer and scales:
         largest = max(map(tracer.noise, tracer.sums))
         stands_out = step.after >= step.before * MIN_LAYER_ERROR_GAIN and step.added >= DOMINANT_SHARE * largest
         if not stands_out and step.added < SEVERE_ERROR:
             return None
-        per_channel = any(np.size(tracer.candidate.weights.get(name, 0)) > 1 for name in scales)
-        remedy = _keep_float(layer.name) + ("" if per_channel else " Or give its weights a scale per channel.")
+        remedy = _keep_float(layer.name)
+        if not any(np.size(tracer.candidate.weights.get(name, 0)) > 1 for name in scales):
+            remedy += " Or give its weights a scale per channel."
         why = f"Layer {layer.name} is sensitive to quantization: its channels may differ widely in range."
         return _diagnosis_at(step, "layer", why, remedy, layer.name)
     if scales:  # a correct quantizer, behind an activation that amplifies the error which it receives
@@ -273,6 +299,9 @@ def _bad_quantizer(tracer: Tracer, step: ErrorStep, pair: QdqPair) -> Diagnosis:
         )
         return _diagnosis_at(step, "clipping", why, remedy, reader)
     why = f"{span}, in steps of {pair.step:.3g}: too coarse for most of its values."
+    if pair.alone.noise_share < USUAL_ERROR:
+        why = f"{span}, in steps of {pair.step:.3g}. That is as fine as 8 bits get, but not enough for these limits."
+        return _diagnosis_at(step, "coarse scale", why, _keep_float(reader), reader)
     return _diagnosis_at(
         step, "coarse scale", why, f"Clip the outliers with --method mse. {_keep_float(reader)}", reader
     )
@@ -280,7 +309,7 @@ def _bad_quantizer(tracer: Tracer, step: ErrorStep, pair: QdqPair) -> Diagnosis:
 
 def _gradual(tracer: Tracer, ranked: list[ErrorStep]) -> Diagnosis:
     first = ranked[0]
-    quantized = [step for step in ranked if any(node.op_type == DQ for node in _candidate_nodes(tracer, step))]
+    quantized = [step for step in ranked if _scales(tracer, step)]
     names = listed(list(dict.fromkeys(_layer_to_keep(tracer, step) for step in (quantized or ranked)[:3])))
     return Diagnosis(
         cause="gradual",

@@ -83,11 +83,13 @@ class Tracer:
         """Compares these tensors of the float model, and measures every quantizer."""
         wanted = {name: self.counterpart[name] for name in tensors if name in self.counterpart}
         for names, pairs in self._slices(wanted):
-            concats = [self.reference.producer[name] for name in names if name in self._concats]
-            inputs = [part for concat in concats for part in concat.input]
-            ends = [end for pair in pairs for end in (pair.source, pair.result)]
-            expected = _Fetcher(self.reference, [*names, *inputs])
-            found = _Fetcher(self.candidate, [*map(wanted.__getitem__, names), *ends])
+            in_float, in_candidate = list(names), [wanted[name] for name in names]
+            for name in sorted(self._concats.intersection(names)):
+                in_float += self.reference.producer[name].input
+            for pair in pairs:
+                in_candidate += [pair.source, pair.result]
+            expected = _Fetcher(self.reference, in_float)
+            found = _Fetcher(self.candidate, in_candidate)
             for batch in self.source:
                 self._add(names, pairs, *in_order(methodcaller("fetch", batch.feed), (expected, found)))
             del expected, found
@@ -130,8 +132,9 @@ class Tracer:
                 and not self.offsets.awaits_bias(name)
             ):
                 only_quantized = all(reader.name in entries for reader in self.candidate.consumers(name))
-                hidden = only_quantized and name not in self.candidate.output_names
-                matched[name] = after.get(name, name) if hidden else name
+                matched[name] = name
+                if only_quantized and name not in self.candidate.output_names:
+                    matched[name] = after.get(name, name)
         return matched
 
     def _late_concats(self) -> set[str]:
@@ -178,27 +181,29 @@ class _Fetcher:
 
 def probe(tracer: Tracer) -> Probe:
     """Measures the error at each weighted layer and activation quantizer, as every report shows it."""
-    ends = {node.name: _layer_end(tracer, node) for node in tracer.reference.nodes if node.op_type in WEIGHTED_OPS}
+    ends = {}
+    for node in tracer.reference.nodes:
+        if node.op_type in WEIGHTED_OPS:
+            ends[node.name] = _layer_end(tracer, node)
     tracer.trace(ends.values())
-    errors = {name: to_decibels(tracer.noise(end)) for name, end in ends.items() if end in tracer.sums}
-    quantizers = [
-        Clipping(
-            tensor=pair.tensor,
-            low=pair.low,
-            high=pair.high,
-            share=pair.clipped_share,
-            sqnr=to_decibels(pair.alone.noise_share),
+    found = Probe(samples=len(tracer.source))
+    for name, end in ends.items():
+        if end in tracer.sums:
+            found.layer_sqnr[name] = to_decibels(tracer.noise(end))
+    for pair in tracer.pairs.values():
+        sqnr = to_decibels(pair.alone.noise_share)
+        found.quantizers.append(
+            Clipping(tensor=pair.tensor, low=pair.low, high=pair.high, share=pair.clipped_share, sqnr=sqnr)
         )
-        for pair in tracer.pairs.values()
-    ]
-    return Probe(samples=len(tracer.source), layer_sqnr=errors, quantizers=quantizers)
+    return found
 
 
 def _layer_end(tracer: Tracer, node: NodeProto) -> str:
     """Returns the layer's output or, after a folded BatchNorm or Relu, the next tensor that both models have."""
     tensor = node.output[0]
-    while tensor not in tracer.counterpart and (reader := tracer.reference.only_consumer(tensor)):
-        if reader.op_type in WEIGHTED_OPS:
+    while tensor not in tracer.counterpart:
+        reader = tracer.reference.only_consumer(tensor)
+        if reader is None or reader.op_type in WEIGHTED_OPS:
             break
         tensor = reader.output[0]
     return tensor
@@ -221,12 +226,10 @@ def _find_pairs(model: Model, reference: Model, offsets: InsertedOffsets) -> Ite
             continue
         source, entry = quantize.input[0], quantize
         # A Clip to a narrower range of codes, or a Cast, that the writer added is part of the quantizer.
-        while (
-            (lead := model.producer.get(source))
-            and lead.op_type in PRE_QUANTIZE_OPS
-            and lead.name not in reference.node
-        ):
+        lead = model.producer.get(source)
+        while lead and lead.op_type in PRE_QUANTIZE_OPS and lead.name not in reference.node:
             source, entry = lead.input[0], lead
+            lead = model.producer.get(source)
         names = (source, dequantize.output[0], offsets.original_name(source))
         tensor = next((name for name in names if name in reference.specs), source)
         yield QdqPair(tensor, source, entry.name, dequantize.output[0], float(parameters.scales[0]), low, high)

@@ -14,7 +14,7 @@ from pipeline.tasks.restore import IMPROVEMENT
 from pipeline.verify.figures import change, decibels, figure
 from pipeline.verify.findings import Check, Status, checked
 from pipeline.verify.gate.class_checks import class_check
-from pipeline.verify.measure.evaluation import MOST_GROWTH, Evaluation, Interval, OperatingPoint, Score, held_figure
+from pipeline.verify.measure.evaluation import MOST_GROWTH, Evaluation, OperatingPoint, Score, held_figure
 from pipeline.verify.report.schema import RELATIVE_BASES
 
 KEEP_MORE_FLOAT = "Quantize again, with the layers at fault in --fp32, or with --calib like the validation data."
@@ -40,7 +40,8 @@ def accuracy_checks(evaluation: Evaluation, limits: GateLimits, labelled: bool =
         elif score.name == BOX_METRIC:
             yield _held("boxes", score, by_share if evaluation.basis == "user" else limits)
     yield from class_check(evaluation, limits, 1 - by_share.min_retention)
-    if point := evaluation.operating_point:
+    point = evaluation.operating_point
+    if point:
         yield _precision_or_recall("precision", point.precision, point.conf, limits.max_precision_drop, limits)
         yield _precision_or_recall("recall", point.recall, point.conf, limits.max_recall_drop, limits)
         yield _score_drift(point, limits)
@@ -80,7 +81,9 @@ def _valid_outputs(evaluation: Evaluation) -> Check:
 def _reference_quality(evaluation: Evaluation, labelled: bool) -> Iterator[Check]:
     """Checks that the float model itself works on this data, so that matching it means something."""
     metric, point = evaluation.metric, evaluation.operating_point
-    layout = f" {layout_advice(evaluation.layout)}" if evaluation.layout and evaluation.task in DETECTOR_TASKS else ""
+    layout = ""
+    if evaluation.layout and evaluation.task in DETECTOR_TASKS:
+        layout = f" {layout_advice(evaluation.layout)}"
     if evaluation.basis == "labels":
         message = f"The float model scores {figure(metric.reference)} {metric.name} on this data."
         remedy = "Matching it proves nothing. Check --preprocess, the labels and the order of the classes." + layout
@@ -88,7 +91,8 @@ def _reference_quality(evaluation: Evaluation, labelled: bool) -> Iterator[Check
             remedy = "Matching it proves nothing. Check --charset, the transcripts, and --preprocess or --sample-rate."
         chance = evaluation.chance
         least = max(MIN_REFERENCE_METRIC, chance + min(chance, MIN_SKILL * (100 - chance)))
-        message += f" Chance would score {figure(chance, metric.reference)}." if chance else ""
+        if chance:
+            message += f" Chance would score {figure(chance, metric.reference)}."
         yield checked("reference", metric.reference >= least, message, remedy, metric.reference, least)
     elif labelled and evaluation.basis != "user":
         message = f"The data has labels, but task {evaluation.task} cannot use them, or the float model scores 0."
@@ -120,13 +124,16 @@ def _held(name: str, score: Score, limits: GateLimits, relative: bool = False, o
     if limits.max_drop is None:
         limit = limits.min_retention
         passed, wanted = value >= limit, f"at least {limit:.2%} is required"
-        outcome = f"Against the float model, {score.name} is {value:.2%}" if relative else f"{moved}: {value:.2%} kept"
+        outcome = f"{moved}: {value:.2%} kept"
+        if relative:
+            outcome = f"Against the float model, {score.name} is {value:.2%}"
     else:
         limit = limits.max_drop
         passed, wanted = value <= limit, f"at most {limit:g} is allowed"
         outcome = f"{moved}: a drop of {figure(value, score.reference)}"
-    where = " at the worse end of the 95% interval" if limits.gate_on_bound and score.kept.drop_interval else ""
-    return checked(name, passed, f"{opening}{outcome}{where}, and {wanted}.", KEEP_MORE_FLOAT, value, limit)
+    if limits.gate_on_bound and score.kept.drop_interval:
+        outcome += " at the worse end of the 95% interval"
+    return checked(name, passed, f"{opening}{outcome}, and {wanted}.", KEEP_MORE_FLOAT, value, limit)
 
 
 def _enough_data(evaluation: Evaluation, limits: GateLimits, metric_passed: bool) -> Check:
@@ -174,23 +181,22 @@ def _precision_or_recall(name: str, score: Score, conf: float, limit: float, lim
 
     Among few detections one object is several points, so a drop whose interval includes 0 only warns.
     """
-    interval = score.drop_interval
-    value = interval.high if limits.gate_on_bound and interval else score.drop
-    by_chance = value > limit and not limits.gate_on_bound and _may_be_zero(interval)
-    at_bound = f", by up to {figure(value)} within the interval" if value != score.drop else ""
-    message = f"At confidence {conf:g}, {name} {change(score)}{at_bound}; at most {limit:g} may be lost."
-    remedy = "With so few detections this may be chance: give more with --val." if by_chance else KEEP_MORE_FLOAT
-    return checked(name, value <= limit, message, remedy, value, limit, "warn" if by_chance else "fail")
-
-
-def _may_be_zero(interval: Interval | None) -> bool:
-    return interval is not None and interval.low <= 0
+    value, interval = score.drop, score.drop_interval
+    moved = change(score)
+    if interval and limits.gate_on_bound and interval.high != value:
+        value = interval.high
+        moved += f", by up to {figure(value)} within the interval"
+    message = f"At confidence {conf:g}, {name} {moved}; at most {limit:g} may be lost."
+    if interval and interval.low <= 0 and not limits.gate_on_bound:
+        remedy = "With so few detections this may be chance: give more with --val."
+        return checked(name, value <= limit, message, remedy, value, limit, "warn")
+    return checked(name, value <= limit, message, KEEP_MORE_FLOAT, value, limit)
 
 
 def _score_drift(point: OperatingPoint, limits: GateLimits) -> Check:
-    interval = point.score_drift_interval if limits.gate_on_bound else None
-    value = max(interval.low, interval.high, key=abs) if interval else point.score_drift
-    where = "at the worse end of the interval" if interval else "on average"
+    value, where, interval = point.score_drift, "on average", point.score_drift_interval
+    if interval and limits.gate_on_bound:
+        value, where = max(interval.low, interval.high, key=abs), "at the worse end of the interval"
     message = f"Confident scores move by {value:+.3f} {where}; at most {limits.max_score_drift:g} is allowed."
     remedy = "A deployed threshold would act differently. Keep the layers that make the scores in float with --fp32."
     return checked("score-drift", abs(value) <= limits.max_score_drift, message, remedy, value, limits.max_score_drift)
@@ -207,6 +213,8 @@ def _output_error(evaluation: Evaluation, limits: GateLimits) -> Check:
 def _worst_case(evaluation: Evaluation, limits: GateLimits) -> Check:
     worst = min(evaluation.worst_cases, key=lambda case: case.margin(limits.min_sqnr))
     passed, limit = worst.margin(limits.min_sqnr) >= 0, min(worst.limit, limits.min_sqnr)
-    verdict = "No sample, channel or other part is lost. The nearest is" if passed else "Part of the output is lost:"
+    verdict = "Part of the output is lost:"
+    if passed:
+        verdict = "No sample, channel or other part is lost. The nearest is"
     message = f"{verdict} {worst.where}, at {decibels(worst.sqnr)}; at least {limit:.0f} dB is required."
     return checked("worst-case", passed, message, KEEP_MORE_FLOAT, worst.sqnr, limit)

@@ -1,6 +1,7 @@
 """Checks that the comparison covered the candidate: all of its outputs, and all the data that its engine will get."""
 
 import hashlib
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -17,7 +18,7 @@ from pipeline.core.graph.traversal import plugin_dependent
 from pipeline.core.wording import counted, listed
 from pipeline.execution.shapes import describe
 from pipeline.qdq.prepare.rewrites import prepare
-from pipeline.verify.findings import Check, checked
+from pipeline.verify.findings import Check, Status, checked
 from pipeline.verify.measure.other_shapes import describe_shapes
 from pipeline.verify.report.schema import Findings
 
@@ -38,9 +39,12 @@ def plugin_check(float_model: Model, candidate: Model) -> Iterator[Check]:
         return
     names = listed(unseen)
     found = _signatures(candidate)
-    forms = (_signatures(float_model), _signatures(prepare(float_model, opset=candidate.opset).model))
+    is_unchanged = False
+    for form in (float_model, prepare(float_model, opset=candidate.opset).model):
+        wanted = _signatures(form)
+        is_unchanged |= all(wanted.get(name) == found.get(name) for name in unseen)
     has_layers = any(node.op_type in WEIGHTED_OPS and node.output[0] in hidden for node in float_model.nodes)
-    if not any(all(form.get(name) == found.get(name) for name in unseen) for form in forms):
+    if not is_unchanged:
         message = f"{names} could not be compared, and the candidate has other nodes or weights behind the plugin."
         yield checked("coverage", False, message, "Leave all that follows the plugin as the float model has it.")
     elif has_layers and len(unseen) == len(float_model.output_names):
@@ -63,9 +67,11 @@ def _signatures(model: Model) -> dict[str, str]:
         return found.get(tensor, tensor)
 
     for node in model.nodes:
-        inputs = [signature(name) for name in reads(node)] if not hidden.isdisjoint(node.output) else None
-        attributes = sorted(each.SerializeToString().hex() for each in node.attribute) if inputs else None
-        for port, name in enumerate(node.output if inputs else ()):
+        if hidden.isdisjoint(node.output) or not reads(node):
+            continue
+        inputs = list(map(signature, reads(node)))
+        attributes = sorted(each.SerializeToString().hex() for each in node.attribute)
+        for port, name in enumerate(node.output):
             found[name] = hash_values(node.op_type, attributes, inputs, port)
     return found
 
@@ -75,24 +81,29 @@ def profile_check(findings: Findings) -> Iterator[Check]:
     feeds, profiles = findings.evaluation.feeds, findings.profiles
     if not profiles or not feeds:
         return
-    outside = [feed for feed in feeds if not any(_holds(profile, feed.shapes) for profile in profiles)]
+    outside = [feed for feed in feeds if not _is_covered(feed.shapes, profiles)]
     if not outside:
         yield checked("profile", True, "Every validation sample lies within the optimization profile.", "")
         return
     count, first = sum(feed.batches for feed in outside), outside[0]
-    subject = "the engine's profile" if findings.engine else "the profile that `build` would give the engine"
+    subject = "the engine's profile"
+    status: Status = "fail"
+    if not findings.engine:
+        subject, status = "the profile that `build` would give the engine", "warn"
     example = f"{first.first} ({describe_shapes(first.shapes)})"
     message = f"Outside {subject}: {counted(count, 'validation sample')}, such as {example}."
     wider = covering_shapes(findings)
-    remedy = f"Give --min-shapes {wider['min_shapes']} --max-shapes {wider['max_shapes']}."
-    yield checked("profile", False, message, remedy, count, 0, "fail" if findings.engine else "warn")
+    remedy = f"Build it with {shlex.join(['--min-shapes', wider['min_shapes'], '--max-shapes', wider['max_shapes']])}."
+    yield checked("profile", False, message, remedy, count, 0, status)
 
 
 def built_shapes_check(build: BuildResult) -> Iterator[Check]:
     """Yields a check that the engine's layers leave open every input axis that its profiles, and deploy.json, do."""
     faults, compared = [], False
     for layer in build.layers or ():
-        profile = build.profiles[layer.profile] if layer.profile < len(build.profiles) else {}
+        if layer.profile >= len(build.profiles):
+            continue
+        profile = build.profiles[layer.profile]
         for port in layer.inputs:
             name = PROFILE_TAG.sub("", port.name)
             if name not in profile or len(port.shape) != len(profile[name].min):
@@ -104,22 +115,29 @@ def built_shapes_check(build: BuildResult) -> Iterator[Check]:
                 faults.append(
                     f"The engine reads {real}, but deploy.json would promise {describe({name: profile[name]})}."
                 )
-    if compared:
-        message = faults[0] if faults else "The engine's inputs are open wherever its profile is."
-        yield checked("engine-shapes", not faults, message, FIXED_AXIS_REMEDY)
+    if faults:
+        yield checked("engine-shapes", False, faults[0], FIXED_AXIS_REMEDY)
+    elif compared:
+        yield checked("engine-shapes", True, "The engine's inputs are open wherever its profile is.", "")
 
 
 def executed_profiles(findings: Findings) -> list[Profile]:
     """Returns the profiles that the running engine reported, with its static inputs. There are none if it never ran."""
+    if findings.engine_checks is None:
+        return []
     points: dict[int, dict[str, dict[str, Shape]]] = defaultdict(dict)
-    for check in findings.engine_checks.shapes if findings.engine_checks else ():
-        for point in POINTS if check.point == "fixed" else check.point.split("="):
-            points[check.profile][point] = check.shapes
+    for check in findings.engine_checks.shapes:
+        for point in POINTS:
+            if check.point == "fixed" or point in check.point.split("="):
+                points[check.profile][point] = check.shapes
     profiles = []
     for index, found in enumerate(points.values()):
         if index not in points or len(found) < len(POINTS):  # the data could not be made to fit one of its shapes
             return []
-        profiles.append({name: ShapeRange(**{point: found[point][name] for point in POINTS}) for name in found["min"]})
+        profile = {}
+        for name, low in found["min"].items():
+            profile[name] = ShapeRange(min=low, opt=found["opt"][name], max=found["max"][name])
+        profiles.append(profile)
     return profiles
 
 
@@ -134,16 +152,17 @@ def executed_shapes_check(findings: Findings) -> Iterator[Check]:
 
 def covering_shapes(findings: Findings) -> dict[str, str]:
     """Returns the options for one profile that covers the present ones and the validation data."""
-    shapes = {
-        name: [feed.shapes[name] for feed in findings.evaluation.feeds]
-        + [end for profile in findings.profiles for end in (profile[name].min, profile[name].max)]
-        for name in findings.profiles[0]
-    }
-    return {
-        "min_shapes": describe_shapes({name: np.min(each, 0).tolist() for name, each in shapes.items()}),
-        "opt_shapes": describe_shapes({name: bounds.opt for name, bounds in findings.profiles[0].items()}),
-        "max_shapes": describe_shapes({name: np.max(each, 0).tolist() for name, each in shapes.items()}),
-    }
+    low, opt, high = {}, {}, {}
+    for name, bounds in findings.profiles[0].items():
+        shapes = [feed.shapes[name] for feed in findings.evaluation.feeds]
+        for profile in findings.profiles:
+            shapes += [profile[name].min, profile[name].max]
+        low[name], opt[name], high[name] = np.min(shapes, 0).tolist(), bounds.opt, np.max(shapes, 0).tolist()
+    return {"min_shapes": describe_shapes(low), "opt_shapes": describe_shapes(opt), "max_shapes": describe_shapes(high)}
+
+
+def _is_covered(shapes: Mapping[str, Shape], profiles: list[Profile]) -> bool:
+    return any(_holds(profile, shapes) for profile in profiles)
 
 
 def _holds(profile: Profile, shapes: Mapping[str, Shape]) -> bool:

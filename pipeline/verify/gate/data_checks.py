@@ -1,12 +1,12 @@
 """Checks of the calibration and validation data. They only warn, since each finding may be intended."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.core.graph.model import Model, TensorSpec
+from pipeline.core.graph.model import Model
 from pipeline.core.options import Compute
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Arrays, Source
@@ -18,7 +18,7 @@ from pipeline.verify.findings import Check, Probe, checked
 from pipeline.verify.measure.compare import evaluate
 
 # All of these are chosen bounds.
-MIN_CALIBRATION_SAMPLES, MIN_VALIDATION_SAMPLES = 32, 16  # with fewer, single samples decide the ranges or the metric
+MIN_SAMPLES = {"calibration": 32, "validation": 16}  # with fewer, single samples decide the ranges or the metric
 RANGE_SAMPLES = 8  # a scaling mistake shows in any sample, so a few are enough
 RANGE_RATIO = 16  # about the square root of 255: well above what samples differ by, well below a missed 1/255
 # The standard deviation to expect of a trained network's first Conv, on the pixel range that it was trained with.
@@ -31,21 +31,23 @@ def data_checks(
     model: Model, val: Source, calib: Source | None, task: Task, channel_order: str | None, compute: Compute
 ) -> Iterator[Check]:
     """Yields the checks of data size, duplicates, overlap, input range and channel order."""
-    sources = {"validation": val, "calibration": calib} if calib else {"validation": val}
-    yield _sizes(val, calib)
+    sources = {"validation": val}
+    if calib:
+        sources["calibration"] = calib
+    yield _sizes(sources)
     yield _duplicates(sources)
     if calib:
         yield _overlap(val, calib)
-    if skipped := [name for source in sources.values() for name in source.skipped]:
-        names = list(dict.fromkeys(skipped))
-        yield _warn(
-            "skipped", False, f"{counted(len(names), 'corrupt file')} left out: {listed(names)}.", "Restore them."
-        )
-    yield _range(model, val, calib)
-    if image := _image_input(model, val):
-        order_check = _channel_order(model, *image, val, task, channel_order, compute)
-        if order_check:
-            yield order_check
+    skipped: dict[str, None] = {}
+    for source in sources.values():
+        skipped.update(dict.fromkeys(source.skipped))
+    if skipped:
+        message = f"{counted(len(skipped), 'corrupt file')} left out: {listed(list(skipped))}."
+        yield _warn("skipped", False, message, "Restore them.")
+    axis = _channel_axis(model, val)
+    yield _range(model, val, calib, is_image=axis is not None)
+    if axis is not None:
+        yield from _channel_order(model, axis, val, task, channel_order, compute)
 
 
 def clipping_check(probe: Probe) -> Iterator[Check]:
@@ -58,7 +60,7 @@ def clipping_check(probe: Probe) -> Iterator[Check]:
     message = f"{where}, no tensor has over {MAX_CLIPPED_SHARE:.0%} of its values clipped."
     if often:
         message = f"{where}, values are often clipped in {counted(len(often), 'tensor')}: {listed(often)}."
-    remedy = "The calibration data may not cover this data. Add samples like it."
+    remedy = "Calibrate on samples like these, and without a --method or --percentile that clips much."
     yield _warn("clipping", not often, message, remedy, ranked[0].share, MAX_CLIPPED_SHARE)
 
 
@@ -67,14 +69,16 @@ def _warn(name: str, passed: bool, message: str, remedy: str, *figures: float) -
     return checked(f"data-{name}", passed, message, remedy, value, limit, "warn")
 
 
-def _sizes(val: Source, calib: Source | None) -> Check:
-    sizes = [("validation", len(val), MIN_VALIDATION_SAMPLES)]
-    if calib:
-        sizes.append(("calibration", len(calib), MIN_CALIBRATION_SAMPLES))
-    few = [(name, count, least) for name, count, least in sizes if count < least]
-    named = " and ".join(counted(count, f"{name} sample") for name, count, _ in few or sizes)
-    wanted = " and ".join(f"{least} for {name}" for name, _, least in few)
-    return _warn("size", not few, f"Only {named}." if few else f"{named}.", f"Give at least {wanted}.")
+def _sizes(sources: dict[str, Source]) -> Check:
+    sizes, too_few, wanted = [], [], []
+    for role, source in sources.items():
+        sizes.append(counted(len(source), f"{role} sample"))
+        if len(source) < MIN_SAMPLES[role]:
+            too_few.append(sizes[-1])
+            wanted.append(f"{MIN_SAMPLES[role]} for {role}")
+    if too_few:
+        return _warn("size", False, f"Only {' and '.join(too_few)}.", f"Give at least {' and '.join(wanted)}.")
+    return _warn("size", True, f"{' and '.join(sizes)}.", "")
 
 
 def _duplicates(sources: dict[str, Source]) -> Check:
@@ -83,7 +87,8 @@ def _duplicates(sources: dict[str, Source]) -> Check:
         names = defaultdict(list)
         for digest, name in zip(source.sample_hashes(), source.sample_names(), strict=True):
             names[digest].append(name)
-        if same := next((group for group in names.values() if len(group) > 1), None):
+        same = max(names.values(), key=len, default=[])
+        if len(same) > 1:
             copies = counted(len(source) - len(names), "duplicate")
             found.append(f"The {role} data holds {copies}, such as {same[1]} of {same[0]}.")
     remedy = "Remove them: copies make the data look larger than it is."
@@ -101,17 +106,20 @@ def _overlap(val: Source, calib: Source) -> Check:
     )
 
 
-def _range(model: Model, val: Source, calib: Source | None) -> Check:
+def _range(model: Model, val: Source, calib: Source | None, is_image: bool) -> Check:
     spans = _spans(val)
-    for name, other in (_spans(calib) if calib else {}).items():
-        small, large = sorted(max(map(abs, span)) for span in (spans.get(name, other), other))
-        if 0 < small * RANGE_RATIO < large:
-            message = f"Input {name} spans {_show(other)} in calibration but {_show(spans[name])} in validation."
-            return _warn("range", False, message, "Prepare both in the same way.")
-    image = _image_input(model, val)
-    span = spans.get(image[0].name) if image else None
-    if image and span and (expected := _expected_range(model, image[0], span, val)):
-        message = f"Input {image[0].name} spans {_show(span)}, but the model seems to expect {expected}."
+    if calib:
+        for name, other in _spans(calib).items():
+            own = spans.get(name, other)
+            small, large = sorted([max(map(abs, own)), max(map(abs, other))])
+            if 0 < small * RANGE_RATIO < large:
+                message = f"Input {name} spans {_show(other)} in calibration but {_show(own)} in validation."
+                return _warn("range", False, message, "Prepare both in the same way.")
+    for name, span in spans.items():
+        expected = is_image and _expected_range(model, name, span, val)
+        if not expected:
+            continue
+        message = f"Input {name} spans {_show(span)}, but the model seems to expect {expected}."
         return _warn("range", False, message, "Check --preprocess, --mean and --std, or how the arrays were saved.")
     return _warn("range", True, "Nothing suggests that the inputs' range is wrong.", "")
 
@@ -121,7 +129,10 @@ def _spans(source: Source) -> dict[str, tuple[float, float]]:
     spans: dict[str, tuple[float, float]] = {}
     for batch in source.spread(RANGE_SAMPLES):
         for name, array in batch.feed.items():
-            if array.dtype.kind == "f" and (finite := array[np.isfinite(array)]).size:
+            if array.dtype.kind != "f":
+                continue
+            finite = array[np.isfinite(array)]
+            if finite.size:
                 low, high = spans.get(name, (np.inf, -np.inf))
                 spans[name] = min(low, float(finite.min())), max(high, float(finite.max()))
     return spans
@@ -131,16 +142,18 @@ def _show(span: tuple[float, float]) -> str:
     return f"{span[0]:.3g} to {span[1]:.3g}"
 
 
-def _image_input(model: Model, source: Source) -> tuple[TensorSpec, int] | None:
-    """Returns the model's only input and its channel axis, if that input looks like colour images."""
+def _channel_axis(model: Model, source: Source) -> int | None:
+    """Returns the channel axis of the model's only input, if that input looks like colour images."""
     if len(model.inputs) != 1:
         return None
     shape = source.batch(0).feed[model.inputs[0].name].shape
-    axis = next((axis for axis in (1, 3) if len(shape) == 4 and shape[axis] == 3), None)
-    return None if axis is None else (model.inputs[0], axis)
+    for axis in (1, 3):
+        if len(shape) == 4 and shape[axis] == 3:
+            return axis
+    return None
 
 
-def _expected_range(model: Model, spec: TensorSpec, span: tuple[float, float], source: Source) -> str | None:
+def _expected_range(model: Model, name: str, span: tuple[float, float], source: Source) -> str | None:
     """Returns the pixel range that the model seems to expect, or None if `span` is plausible.
 
     It goes by the first Conv's response, which also works for a model that scales its own input.
@@ -148,46 +161,51 @@ def _expected_range(model: Model, spec: TensorSpec, span: tuple[float, float], s
     first = next((node for node in model.nodes if node.op_type == "Conv"), None)
     if first is None:
         return None
-    if is_yolo(model) and first.input[0] == spec.name and "stride" in model.metadata:
+    if is_yolo(model) and first.input[0] == name and "stride" in model.metadata:
         return "0 to 1" if span[0] < -0.5 or span[1] > 2 else None
-    reader = model.only_consumer(first.output[0])
-    end = (reader if reader and reader.op_type == "BatchNormalization" else first).output[0]
-    runner = OnnxRunner(model.extract([end]))
-    maps = (runner.infer(batch.feed)[end].astype(np.float32) for batch in source.spread(RANGE_SAMPLES))
-    response = max(float(each.reshape(*each.shape[:2], -1).std(-1).mean()) for each in maps)
+    end = first.output[0]
+    reader = model.only_consumer(end)
+    if reader and reader.op_type == "BatchNormalization":
+        end = reader.output[0]
+    runner, response = OnnxRunner(model.extract([end])), 0.0
+    for batch in source.spread(RANGE_SAMPLES):
+        maps = runner.infer(batch.feed)[end].astype(np.float32)
+        response = max(response, float(maps.reshape(*maps.shape[:2], -1).std(-1).mean()))
     if span[1] > RANGE_RATIO and response > USUAL_RESPONSE[1]:
         return "values near 0 to 1"
-    return "0 to 255" if span[1] < RANGE_RATIO and 0 < response < USUAL_RESPONSE[0] else None
+    if span[1] < RANGE_RATIO and 0 < response < USUAL_RESPONSE[0]:
+        return "0 to 255"
+    return None
 
 
 @dataclass(frozen=True)
-class _Altered:
-    """A runner that transforms its inputs first."""
+class _Swapped:
+    """A runner that swaps red and blue first."""
 
     runner: Runner
-    alter: Callable[[np.ndarray], np.ndarray]
-    label: str
+    axis: int
+    label: str = "red and blue swapped"
 
     def infer(self, feed: Arrays) -> Arrays:
-        return self.runner.infer({name: np.ascontiguousarray(self.alter(array)) for name, array in feed.items()})
+        return self.runner.infer({name: np.flip(array, self.axis).copy() for name, array in feed.items()})
 
 
 def _channel_order(
-    model: Model, spec: TensorSpec, axis: int, val: Source, task: Task, order: str | None, compute: Compute
-) -> Check | None:
+    model: Model, axis: int, val: Source, task: Task, order: str | None, compute: Compute
+) -> Iterator[Check]:
     """Checks for RGB/BGR confusion, from YOLO metadata or by scoring the float model with the two swapped."""
     remedy = "Check --channel-order, or how the arrays were saved."
     if "stride" in model.metadata and is_yolo(model) and val.batch(0).samples[0].image:
         message = f"This YOLO export takes RGB, and gets {(order or 'rgb').upper()}."
-        return _warn("channel-order", order != "bgr", message, remedy)
+        yield _warn("channel-order", order != "bgr", message, remedy)
+        return
     if not val.labelled:
-        return None
+        return
     runner, few = OnnxRunner(model, device=compute.device), val.spread(ORDER_SAMPLES)
-    swapped = _Altered(runner, lambda array: np.flip(array, axis), "red and blue swapped")
-    metric = evaluate(runner, {"swapped": swapped}, few, task)["swapped"].metric
+    metric = evaluate(runner, {"swapped": _Swapped(runner, axis)}, few, task)["swapped"].metric
     better = metric.drop_interval is not None and metric.drop_interval.high <= 0 and metric.drop < 0
     message = (
-        f"With red and blue of input {spec.name} swapped, the float model's {metric.name} on "
+        f"With red and blue of input {model.inputs[0].name} swapped, the float model's {metric.name} on "
         f"{counted(len(few), 'sample')} {change(metric)}."
     )
-    return _warn("channel-order", not better, message, remedy)
+    yield _warn("channel-order", not better, message, remedy)

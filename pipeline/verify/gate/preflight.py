@@ -49,7 +49,8 @@ def _scores(task: Task, runner: Runner, source: Source) -> bool:
     grades, agreements = [], []
     for batch in source:
         for each in read_batch(task, screen_reference(runner.infer(batch.feed)).arrays, batch):
-            if grade := task.grade(each.prediction, each.sample):
+            grade = task.grade(each.prediction, each.sample)
+            if grade:
                 grades.append(grade)
                 agreements.append(task.agree(each.prediction, each.prediction))
     return bool(task.score(grades, grades, agreements).metrics.at(np.ones(len(grades)))[0, 0] >= MIN_REFERENCE_METRIC)

@@ -41,10 +41,11 @@ def release_checks(findings: Findings, limits: GateLimits) -> Iterator[Check]:
 def engine_check(checks: EngineChecks) -> Check:
     """Checks that the executed engine agrees with its simulation at every shape."""
     faults = checks.engine_faults
-    more = f" ({counted(len(faults) - 1, 'more fault')} in the report.)" if len(faults) > 1 else ""
     message = f"The engine showed no fault at {counted(len(checks.shapes), 'shape')}."
     if faults:
-        message = faults[0] + more
+        message = faults[0]
+    if len(faults) > 1:
+        message += f" ({counted(len(faults) - 1, 'more fault')} in the report.)"
     return checked("engine", not faults, message, ENGINE_REMEDY, len(faults), 0)
 
 
@@ -110,7 +111,8 @@ def _plan(quantization: Quantization | None, audit: Audit | None, limits: GateLi
         yield checked(
             "int8-share", False, "No layer is quantized.", f"Expect no gain in speed. {WHY_FLOAT}", 0, 0, "warn"
         )
-    if search := quantization.search:
+    search = quantization.search
+    if search:
         message = (
             f"On {counted(search.samples, 'sample')} of the calibration data, the plan reached "
             f"{search.reached:.2%} ({search.measure}) of the {search.wanted:.2%} wanted."
@@ -119,7 +121,8 @@ def _plan(quantization: Quantization | None, audit: Audit | None, limits: GateLi
         shortfall = search.shortfall(limits.retention)
         if shortfall:
             message = f"On {counted(search.samples, 'sample')} of the calibration data, {shortfall}."
-            message += f" The search stopped because {search.stopped}." if search.stopped else ""
+        if shortfall and search.stopped:
+            message += f" The search stopped because {search.stopped}."
         yield checked(
             "search", shortfall is None, message, remedy, search.reached, min(search.wanted, limits.retention)
         )

@@ -14,12 +14,10 @@ def apply_gate(
     findings: Findings, limits: GateLimits, others: Iterable[Check] = (), baseline: Report | None = None
 ) -> Report:
     """Runs every check on the findings and returns the report. The first failing check is given as the reason."""
-    if findings.builder is None and findings.profiles and (real := executed_profiles(findings)):
-        # Nothing records how another tool built this engine, so its own word replaces the profiles that were assumed.
-        dynamic = findings.profiles[0].keys()
-        profiles = [{name: bounds for name, bounds in profile.items() if name in dynamic} for profile in real]
-        findings = findings.model_copy(update={"profiles": profiles})
-    checks = [engine_check(findings.engine_checks)] if findings.engine_checks else []
+    findings = _with_real_profiles(findings)
+    checks = []
+    if findings.engine_checks:
+        checks.append(engine_check(findings.engine_checks))
     checks += [
         *accuracy_checks(findings.evaluation, limits, findings.validation.labelled),
         *profile_check(findings),
@@ -29,8 +27,21 @@ def apply_gate(
     if baseline:
         checks.append(baseline_check(findings, baseline, limits))
     checks += others
-    failed = any(check.status == "fail" for check in checks)
-    return Report(**dict(findings), verdict="fail" if failed else "pass", checks=checks)
+    report = Report(**dict(findings), verdict="pass", checks=checks)
+    if report.failures:
+        report.verdict = "fail"
+    return report
+
+
+def _with_real_profiles(findings: Findings) -> Findings:
+    """Nothing records how another tool built its engine, so that engine's own word replaces the assumed profiles."""
+    reported = executed_profiles(findings)
+    if findings.builder is not None or not findings.profiles or not reported:
+        return findings
+    profiles = []
+    for profile in reported:
+        profiles.append({name: bounds for name, bounds in profile.items() if name in findings.profiles[0]})
+    return findings.model_copy(update={"profiles": profiles})
 
 
 def has_diverged(report: Report) -> bool:
@@ -40,8 +51,8 @@ def has_diverged(report: Report) -> bool:
 
 def blame_engine(report: Report, limits: GateLimits) -> Diagnosis | None:
     """Returns a diagnosis if the engine diverges from its simulation, or fails checks that the simulation passes."""
-    if report.engine_checks and (faults := report.engine_checks.engine_faults):
-        return Diagnosis(cause="engine", message=faults[0], remedy=ENGINE_REMEDY)
+    if report.engine_checks and report.engine_checks.engine_faults:
+        return Diagnosis(cause="engine", message=report.engine_checks.engine_faults[0], remedy=ENGINE_REMEDY)
     if report.simulation is None or not has_diverged(report):
         return None
     if any(check.status == "fail" for check in accuracy_checks(report.simulation, limits)):

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from xml.etree import ElementTree
 
 from pipeline.core.output_folder import SAMPLES_PAGE
@@ -45,15 +45,17 @@ def markdown_summary(report: Report) -> str:
 
 
 def _checks(report: Report, checks: Iterable[Check]) -> str:
-    rows = (
-        (f"{MARKS[check.status]} {check.name}", f"{check.message} {report.advice(check)}".strip()) for check in checks
-    )
+    rows = []
+    for check in checks:
+        rows.append((f"{MARKS[check.status]} {check.name}", f"{check.message} {report.advice(check)}".strip()))
     return _table(("Check", "Finding"), rows)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *([_text(cell) for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def _table(header: tuple[str, str], rows: Iterable[tuple[str, str]]) -> str:
+    lines = []
+    for left, right in (header, ("---", "---"), *rows):
+        lines.append(f"| {_text(left)} | {_text(right)} |")
+    return "\n".join(lines)
 
 
 def _text(text: str) -> str:

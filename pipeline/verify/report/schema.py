@@ -167,8 +167,9 @@ class Report(Findings):
     @property
     def speedup(self) -> float | None:
         """The speed as a multiple of plain FP16's: measured if it was, and otherwise estimated."""
-        measured = self.engine_checks and self.engine_checks.speedup
-        return measured or (self.estimates[0].speedup if self.estimates else None)
+        if self.engine_checks and self.engine_checks.speedup:
+            return self.engine_checks.speedup
+        return self.estimates[0].speedup if self.estimates else None
 
     @property
     def slower_than_fp16(self) -> bool:
@@ -216,24 +217,30 @@ class Report(Findings):
                 lines.append(("Improvement", f"{score.kept.retention:.2%} of the float model's is kept"))
         if self.evaluation.layout:
             lines.append(("Layout", self.evaluation.layout))
-        if quantization := self.quantization:
+        quantization = self.quantization
+        if quantization:
             word = quantization.precision if quantization.share else "Quantized"
             lines.append((f"{word} share", f"{quantization.share:.1%} of multiply-adds"))
             lines.append(("Fallback layers", listed(quantization.fallback_layers, 5) or "none"))
-        lines += [("Profile", describe(profile)) for profile in self.profiles]
+        for profile in self.profiles:
+            lines.append(("Profile", describe(profile)))
         lines.append(("Evidence", f"{self.evidence}: {EVIDENCE[self.evidence]}"))
         lines.append(("Measured on", self.evaluation.candidate_label))
-        lines += [
-            ("Server", check.message) for check in self.checks if (check.name, check.status) == ("server", "pass")
-        ]
+        for check in self.checks:
+            if check.name == "server" and check.status == "pass":
+                lines.append(("Server", check.message))
         if self.audit:
             lines.append(("Audit", f"{self.builder or 'engine'}: {self.audit.summary()}"))
-        if self.engine_checks and (latency := self.engine_checks.latency):
+        if self.engine_checks and self.engine_checks.latency:
+            latency = self.engine_checks.latency
             times = f"median {latency.median_ms:.2f} ms, p99 {latency.p99_ms:.2f} ms"
             lines.append(("Latency", f"{times}, {latency.throughput:.0f} samples/s"))
-        lines += [("Estimated time", estimate.breakdown()) for estimate in self.estimates[:1]]
-        tried = quantization.trade_off if quantization else None
-        return lines + [("Tuned", text) for text in (tried.measured() if tried else ())]
+        if self.estimates:
+            lines.append(("Estimated time", self.estimates[0].breakdown()))
+        if quantization and quantization.trade_off:
+            for text in quantization.trade_off.measured():
+                lines.append(("Tuned", text))
+        return lines
 
     def summary(self, already_shown: Container[str] = ()) -> str:
         """Returns the verdict as the terminal shows it: what to do, then the details.
@@ -293,14 +300,17 @@ def _what(report: Report) -> str:
         return f"{word} on {report.estimates[0].place}"
     if quantization and quantization.goal.gpu:
         return f"{word} on {quantization.goal}"
-    return f"{word} for target {quantization.target}" if quantization and quantization.target != "as found" else word
+    if quantization and quantization.target != "as found":
+        return f"{word} for target {quantization.target}"
+    return word
 
 
 def _speed(report: Report) -> str:
     checks = report.engine_checks
     if checks and checks.speedup and checks.latency:
         return f"{against_fp16(checks.speedup)}, measured here (median {checks.latency.median_ms:.3g} ms)"
-    if speed := report.speed:
+    speed = report.speed
+    if speed:
         times = f"{speed.candidate_ms:.2f} ms against {speed.float_ms:.2f} ms"
         return f"{speed.speedup:.2f} times float's, measured on this CPU ({times})"
     return report.estimates[0].headline() if report.estimates else "Neither measured nor estimated"
@@ -309,13 +319,15 @@ def _speed(report: Report) -> str:
 def _accuracy(report: Report) -> str:
     metric = report.evaluation.metric
     span = metric.kept.retention_interval
-    interval = f", 95% interval {span.low:.2%} to {span.high:.2%}" if span else ""
+    kept = f"{metric.kept.retention:.2%} kept"
+    if span:
+        kept += f", 95% interval {span.low:.2%} to {span.high:.2%}"
     source = "the engine's own" if report.evidence == "executed" else "simulated"
     before, after = format_pair(metric)
     values = f"{metric.name}: float {before}, now {after}"
     if metric.combined and report.evaluation.basis in ("labels", "user"):
         values += ", combined with the comparison of their outputs"
-    return f"{metric.kept.retention:.2%} kept{interval} ({values}; {source})"
+    return f"{kept} ({values}; {source})"
 
 
 def load_report(path: Path) -> Report:
