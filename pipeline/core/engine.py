@@ -101,5 +101,10 @@ def kernels(layers: list[EngineLayer]) -> list[EngineLayer]:
 
 def activation_bytes(layers: list[EngineLayer]) -> int | None:
     """Returns the bytes that the kernels read and write, without weights and padding; None for dynamic shapes."""
-    sizes = [port.size_bytes for layer in kernels(layers) for port in (*layer.inputs, *layer.outputs)]
-    return None if None in sizes else sum(filter(None, sizes))
+    total = 0
+    for layer in kernels(layers):
+        for port in (*layer.inputs, *layer.outputs):
+            if port.size_bytes is None:
+                return None
+            total += port.size_bytes
+    return total

@@ -59,7 +59,10 @@ def load_record(path: Path, kind: type[R], remedy: str, migrate: Callable[[dict[
 def _keys(kind: type[BaseModel]) -> list[str]:
     """Returns the keys of a record and of all records inside it."""
     schema = kind.model_json_schema()
-    return [key for part in (schema, *schema.get("$defs", {}).values()) for key in part.get("properties", ())]
+    keys = list(schema.get("properties", ()))
+    for inner in schema.get("$defs", {}).values():
+        keys += inner.get("properties", ())
+    return keys
 
 
 def describe_invalid(error: ValidationError, known: Iterable[str]) -> str:

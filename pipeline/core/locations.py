@@ -48,12 +48,16 @@ def located(folder: Path, name: str) -> Path:
         return folder / name
     home = folder.resolve().parent if folder.resolve().name == LAST_GOOD else folder
     known = private_paths(home)["files"].get(name)
-    return Path(known) if isinstance(known, str) and not (home / name).exists() else home / name
+    if isinstance(known, str) and not (home / name).exists():
+        return Path(known)
+    return home / name
 
 
 def private_options(record: Path) -> dict[str, str]:
     """Returns the full paths of the options that a file of the release records, if this machine wrote that file."""
-    found = private_paths(record.parent)["options"].get(hash_file(record)) if record.is_file() else None
+    if not record.is_file():
+        return {}
+    found = private_paths(record.parent)["options"].get(hash_file(record))
     return found if isinstance(found, dict) else {}
 
 
@@ -71,15 +75,20 @@ def path_remover(paths: Iterable[Path]) -> Callable[[str], str]:
 
     It goes by known paths, because exporters give nodes names that look like paths too.
     """
-    given = {form for path in paths for form in (path.absolute(), full_path(path), path.resolve())}
+    given: set[Path] = set()
+    for path in paths:
+        given.update((path.absolute(), full_path(path), path.resolve()))
     folders = {Path.cwd(), Path(os.path.expanduser("~")), Path(tempfile.gettempdir()), Path(sys.prefix)}  # noqa: PTH111
     shorter = dict.fromkeys(folders | {path.parent for path in given}, ELSEWHERE)
-    shorter.update((path, f"{ELSEWHERE}/{path.name}") for path in given - folders)
+    for path in given - folders:
+        shorter[path] = f"{ELSEWHERE}/{path.name}"
     spellings, patterns = {}, []
     for path in sorted(shorter, key=lambda path: -len(str(path))):
+        if not path.name:
+            continue
         # A folder at the top, such as /model, is also how a node's name starts.
         ending = "" if len(path.parts) > 2 else r"(?![\w./\\-])"
-        for spelling in {str(path), path.as_posix()} if path.name else ():
+        for spelling in {str(path), path.as_posix()}:
             spellings[spelling] = shorter[path]
             patterns.append(re.escape(spelling) + ending)
     pattern = re.compile(rf"(?<![\w.])(?:{'|'.join(patterns)})")

@@ -33,6 +33,7 @@ FallbackRule = Literal[
     "last", "small", "attention", "user", "search", "infinite", "overflow", "imprecise", "island", "slower"
 ]
 Rule = Literal[QuantizingRule, StructuralRule, FallbackRule]
+MOVABLE_RULES = ("weighted", "skip", "other")
 Reason = tuple[Rule, str]  # the rule, and its explanation in words
 ONE_ENTRY_A_LINE = ("nodes", "quantizers", "sensitivity")
 
@@ -178,9 +179,7 @@ class Plan(Record):
     @property
     def movable_groups(self) -> list[str]:
         """The quantized fusion groups that may move to float, and the skip edges, whose Q/DQ can go on its own."""
-        return [
-            name for name, node in self.nodes.items() if node.quantized and node.rule in ("weighted", "skip", "other")
-        ]
+        return [name for name, node in self.nodes.items() if node.rule in MOVABLE_RULES and node.quantized]
 
     @property
     def macs(self) -> int:
@@ -194,11 +193,11 @@ class Plan(Record):
     @property
     def fallback_layers(self) -> list[str]:
         """The weighted nodes that the search or the user moved to float."""
-        return [
-            name
-            for name, node in self.flattened().nodes.items()
-            if node.op in WEIGHTED_OPS and not node.quantized and node.rule in ("search", "user")
-        ]
+        moved = []
+        for name, node in self.flattened().nodes.items():
+            if node.op in WEIGHTED_OPS and not node.quantized and node.rule in ("search", "user"):
+                moved.append(name)
+        return moved
 
     def arithmetic_digest(self) -> str:
         """Returns a hash of the precisions and quantizer parameters, which determine what the model computes."""
@@ -220,15 +219,13 @@ class Plan(Record):
         nodes, quantizers, sensitivity = dict(self.nodes), dict(self.quantizers), dict(self.sensitivity)
         for key, body in self.bodies.items():
             flat = body.flattened()
-            quantizers.update((f"{key}/{name}", quantizer) for name, quantizer in flat.quantizers.items())
+            for name, quantizer in flat.quantizers.items():
+                quantizers[f"{key}/{name}"] = quantizer
             sensitivity.update(flat.sensitivity)
             for name, node in flat.nodes.items():
-                inputs, outputs = (
-                    {port: f"{key}/{used}" for port, used in ports.items()} for ports in (node.inputs, node.outputs)
-                )
-                nodes[name] = node.model_copy(
-                    update={"macs": round(node.macs * body.runs), "inputs": inputs, "outputs": outputs}
-                )
+                nodes[name] = node.model_copy(update={"macs": round(node.macs * body.runs)})
+                nodes[name].inputs = {port: f"{key}/{used}" for port, used in node.inputs.items()}
+                nodes[name].outputs = {port: f"{key}/{used}" for port, used in node.outputs.items()}
         return self.model_copy(
             update={"nodes": nodes, "quantizers": quantizers, "sensitivity": sensitivity, "bodies": {}}
         )
@@ -326,9 +323,10 @@ def _from_version_2(values: dict[str, Any]) -> None:
     values.pop("fallback_type", None)  # each node has its own precision
     values.update(version=3, goal=goal, rewrites=rewrites)
     bodies = values.get("bodies")
-    for body in bodies.values() if isinstance(bodies, dict) else ():
-        if isinstance(body, dict):
-            _from_version_2(body)
+    if isinstance(bodies, dict):
+        for body in bodies.values():
+            if isinstance(body, dict):
+                _from_version_2(body)
 
 
 def _from_version_1(values: dict[str, Any]) -> None:

@@ -52,7 +52,9 @@ class Goal(Record):
     float_type: FloatType = "fp32"  # of the non-quantized layers
 
     def __str__(self) -> str:
-        gpu = f"{self.gpu.title}{' (assumed)' * self.assumed}" if self.gpu else "no GPU"
+        gpu = self.gpu.title if self.gpu else "no GPU"
+        if self.gpu and self.assumed:
+            gpu += " (assumed)"
         return f"{gpu}, {trt_title(self.trt_version)}, batch {self.batch}"
 
 
@@ -119,7 +121,8 @@ def is_slower(speedup: float) -> bool:
 
 def against_fp16(speedup: float) -> str:
     """Returns a speed-up in words, which say so where it is none."""
-    return f"{'SLOWER than plain FP16: ' * is_slower(speedup)}{speedup:.2f} times FP16's speed"
+    ratio = f"{speedup:.2f} times FP16's speed"
+    return f"SLOWER than plain FP16: {ratio}" if is_slower(speedup) else ratio
 
 
 class TriedPlan(Record):
@@ -144,7 +147,8 @@ class TriedPlans(Record):
         for earlier in reversed(self.plans):
             is_alike = None in (earlier.retention, tried.retention) or earlier.retention == tried.retention
             if earlier.estimated_ms == tried.estimated_ms and is_alike:
-                earlier.retention = earlier.retention if tried.retention is None else tried.retention
+                if tried.retention is not None:
+                    earlier.retention = tried.retention
                 earlier.measured_ms = tried.measured_ms or earlier.measured_ms
                 earlier.chosen = earlier.chosen or tried.chosen
                 return
@@ -152,9 +156,9 @@ class TriedPlans(Record):
 
     def measured(self) -> list[str]:
         """Returns a line for each plan that --tune timed."""
-        return [
-            f"{each.label}: {each.measured_ms:.3g} ms measured, {each.estimated_ms:.3g} estimated"
-            + ", chosen" * each.chosen
-            for each in self.plans
-            if each.measured_ms is not None
-        ]
+        lines = []
+        for tried in self.plans:
+            if tried.measured_ms is not None:
+                line = f"{tried.label}: {tried.measured_ms:.3g} ms measured, {tried.estimated_ms:.3g} estimated"
+                lines.append(f"{line}, chosen" if tried.chosen else line)
+        return lines

@@ -60,8 +60,9 @@ class Target(BaseModel):
     @field_validator("weighted_ops", "other_ops", "fused_ops", "tied_ops")
     @classmethod
     def _known_operators(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        if unknown := [name for name in names if not onnx.defs.has(name)]:
-            raise ValueError(f"{unknown[0]!r} is not an ONNX operator")
+        for name in names:
+            if not onnx.defs.has(name):
+                raise ValueError(f"{name!r} is not an ONNX operator")
         return names
 
     @field_validator("bias_bits")

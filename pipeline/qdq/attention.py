@@ -50,22 +50,25 @@ class Attention:
 
 def find_attention(flow: Dataflow) -> list[Attention]:
     """Returns each attention of the graph, in running order."""
-    found = (_starting_at(flow, node) for node in flow.nodes if _multiplies_activations(flow, node))
-    return [attention for attention in found if attention]
+    found = []
+    for node in flow.nodes:
+        if _multiplies_activations(flow, node) and (attention := _starting_at(flow, node)):
+            found.append(attention)
+    return found
 
 
 def added_moves(written: Model, float_model: Model) -> set[str]:
     """Returns the Pads and Transposes that rearranging its attention added to a model."""
-    found = set()
+    operands: list[str] = []
     for attention in find_attention(Dataflow(float_model)):
-        matmuls = [
-            written.node[node.name] for node in (attention.scores, attention.mixing) if node.name in written.node
-        ]
-        for matmul in matmuls:
-            for operand in matmul.input:
-                node = written.producer.get(producer_chain(written, operand, QDQ_OPS)[-1])
-                if node and node.op_type in ("Pad", "Transpose") and node.name not in float_model.node:
-                    found.add(node.name)
+        for matmul in (attention.scores, attention.mixing):
+            if matmul.name in written.node:
+                operands += written.node[matmul.name].input
+    found = set()
+    for operand in operands:
+        node = written.producer.get(producer_chain(written, operand, QDQ_OPS)[-1])
+        if node and node.op_type in ("Pad", "Transpose") and node.name not in float_model.node:
+            found.add(node.name)
     return found
 
 
@@ -83,7 +86,7 @@ def _starting_at(flow: Dataflow, scores: NodeProto) -> Attention | None:
     if node is None or not _multiplies_activations(flow, node) or not steps:
         return None
     model, softmax, mixing = flow.model, steps.pop(0), node
-    rank = len(model.specs[softmax.input[0]].shape or ())
+    rank = model.specs[softmax.input[0]].rank
     if softmax.op_type != "Softmax" or attribute(softmax, "axis", -1) not in (-1, rank - 1):
         return None
     transpose = None
@@ -107,16 +110,15 @@ def _only_reader(flow: Dataflow, node: NodeProto) -> NodeProto | None:
 
 def _is_transposed_operand(model: Model, node: NodeProto, mixing: NodeProto) -> bool:
     """Whether the node swaps the last two axes, for the MatMul's right side alone."""
-    rank = len(model.specs[mixing.input[0]].shape or ())
+    rank = model.specs[mixing.input[0]].rank
     swaps = rank >= 2 and list(attribute(node, "perm", ())) == [*range(rank - 2), rank - 1, rank - 2]
     return swaps and mixing.input[1] == node.output[0] and model.only_consumer(node.output[0]) is not None
 
 
 def _size(model: Model, tensor: str, axis: int) -> int:
     """Returns the size of a matrix's axis, or 0 where it is open or unknown."""
-    shape = model.specs[tensor].shape or ()
-    size = shape[axis] if len(shape) >= 2 else None
-    return size if isinstance(size, int) else 0
+    spec = model.specs[tensor]
+    return spec.size(axis) if spec.rank >= 2 else 0
 
 
 def _key_scaling(model: Model, scores: NodeProto) -> tuple[NodeProto, ...]:

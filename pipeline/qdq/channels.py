@@ -8,7 +8,7 @@ Behind a smooth activation a factor needs a Mul of its own, because SiLU(x / f) 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 from onnx import NodeProto
@@ -17,7 +17,7 @@ from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.layer import Layer, channel_count
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute
-from pipeline.core.graph.operators import CHANNELWISE_OPS, SHAPE_OPS, is_smooth
+from pipeline.core.graph.operators import CHANNELWISE_OPS, SHAPE_OPS, extrapolates, is_smooth
 from pipeline.core.graph.traversal import Ties
 from pipeline.core.plan import Plan
 
@@ -49,9 +49,7 @@ def follow(model: Model, starts: Iterable[str], passage: Passage, upstream_too: 
             nodes.insert(0, model.producer[tensor])
         route.leaves_model |= tensor in model.output_names or (upstream_too and tensor not in model.producer)
         for node in nodes:
-            # A Resize that extrapolates fills with a constant, which would carry nothing.
-            fills = attribute(node, "coordinate_transformation_mode", "") == "tf_crop_and_resize"
-            if node.domain in STANDARD_DOMAINS and not fills and (onward := passage(node, tensor)):
+            if node.domain in STANDARD_DOMAINS and not extrapolates(node) and (onward := passage(node, tensor)):
                 route.through[node.name] = node
                 pending += onward
             else:
@@ -89,7 +87,7 @@ def apply_channel_factors(editor: Editor, region: ChannelRegion, factors: np.nda
         if (own != 1).any():
             node, raw = editor.model.producer[tensor], editor.unique_name(f"{tensor}_unscaled")
             editor.set_output(node.name, 0, raw)
-            rank = len(editor.model.specs[tensor].shape or ())
+            rank = editor.model.specs[tensor].rank
             operand = editor.constant(f"{node.name}_factors", 1 / own.reshape(1, -1, *[1] * (rank - 2)))
             editor.add("Mul", f"{node.name}_rescale", [raw, operand], [tensor])
     for layer in region.sinks:
@@ -110,7 +108,8 @@ class _ChannelTracker:
         for node in model.nodes:
             if node.name in route.through:
                 self._pass_on(node)
-            elif (output := node.output[0]) in self.sources:
+            elif node.output[0] in self.sources:
+                output = node.output[0]
                 self.channels[output] = [f"{index}:{output}" for index in range(self._width(output))]
         for name in model.output_names:
             self._fix(name)
@@ -157,14 +156,14 @@ class _ChannelTracker:
         if not all(widths):
             return []
         if node.op_type == "Concat" and attribute(node, "axis") == 1 and all(inputs):
-            return [[name for names in inputs for name in names]]
+            return [list(chain.from_iterable(inputs))]
         if node.op_type == "Split" and attribute(node, "axis", 0) == 1:
             return [inputs[0][end - width : end] for width, end in zip(widths, accumulate(widths), strict=True)]
         if node.op_type == "Slice" and (kept := self._sliced_channels(node)):
             return [inputs[0][kept]]
         if node.op_type in CHANNELWISE_OPS and widths == [len(inputs[0])]:
             return inputs[:1]
-        ranks = {len(self.model.specs[name].shape or ()) for name in node.input if name}
+        ranks = {self.model.specs[name].rank for name in node.input if name}
         if node.op_type == "Add" and widths * 2 == list(map(len, inputs)) and len(ranks) == 1:
             return inputs[:1]
         return []
@@ -185,13 +184,20 @@ class _ChannelTracker:
 
 def _activation_outputs(model: Model, plan: Plan) -> set[str]:
     """Returns the output of each Conv's smooth activation, before any residual Add that follows it."""
-    runs: dict[str, list[NodeProto]] = defaultdict(list)
-    for node in model.nodes:
-        entry = plan.nodes.get(node.name)
-        if entry and entry.group and plan.nodes[entry.group].op == "Conv":
-            runs[entry.group].append(node)
-    for nodes in runs.values():
+    found = set()
+    for group, nodes in fusion_groups(model, plan).items():
         if plan.nodes[nodes[-1].name].inputs:
             nodes.pop()
-    ends = (nodes[-1].output[0] for nodes in runs.values() if is_smooth(nodes))
-    return {tensor for tensor in ends if channel_count(model, tensor)}
+        if plan.nodes[group].op == "Conv" and is_smooth(nodes) and channel_count(model, nodes[-1].output[0]):
+            found.add(nodes[-1].output[0])
+    return found
+
+
+def fusion_groups(model: Model, plan: Plan) -> dict[str, list[NodeProto]]:
+    """Returns the nodes of each of the plan's fusion groups, in running order."""
+    groups = defaultdict(list)
+    for node in model.nodes:
+        entry = plan.nodes.get(node.name)
+        if entry and entry.group:
+            groups[entry.group].append(node)
+    return dict(groups)

@@ -30,7 +30,8 @@ class Fitted:
 
     def weight(self, node: str, code_type: str) -> np.ndarray | None:
         """Returns a node's fitted weight, dequantized; None if it has none."""
-        if (codes := self.arrays.get(f"codes:{node}")) is None:
+        codes = self.arrays.get(f"codes:{node}")
+        if codes is None:
             return None
         weight = codes.view(CODE_TYPES[code_type]).astype(np.float32)
         weight -= self.arrays[f"zero:{node}"]
@@ -55,7 +56,7 @@ class Fitted:
 
     def factor_arrays(self) -> Arrays:
         """Returns the arrays that hold factors."""
-        return {key: array for key, array in self.arrays.items() if key.startswith("factors:")}
+        return self._starting_with("factors:")
 
     def rescaled_tensors(self) -> set[str]:
         """Returns the tensors that have equalization factors."""
@@ -64,21 +65,20 @@ class Fitted:
     def set_body(self, key: str, inner: "Fitted") -> None:
         """Stores the arrays of an If's or a Loop's body, in place of any that it had."""
         self.arrays = {name: array for name, array in self.arrays.items() if not name.startswith(f"body:{key}:")}
-        self.arrays.update((f"body:{key}:{name}", array) for name, array in inner.arrays.items())
+        for name, array in inner.arrays.items():
+            self.arrays[f"body:{key}:{name}"] = array
 
     def of_body(self, key: str) -> "Fitted":
         """Returns a body's arrays."""
         prefix = f"body:{key}:"
-        return Fitted(
-            {name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)}
-        )
+        return Fitted({name.removeprefix(prefix): array for name, array in self._starting_with(prefix).items()})
 
     def with_weights_of(self, other: "Fitted") -> "Fitted":
         """Returns these factors and bodies, with another fit's weights."""
-        return Fitted(
-            {name: array for name, array in self.arrays.items() if name.startswith(("factors:", "body:"))}
-            | other.arrays
-        )
+        return Fitted(self._starting_with("factors:", "body:") | other.arrays)
+
+    def _starting_with(self, *prefixes: str) -> Arrays:
+        return {name: array for name, array in self.arrays.items() if name.startswith(prefixes)}
 
     def digest(self) -> str | None:
         """Returns a hash of the arrays, or None if there are none."""

@@ -31,13 +31,16 @@ class Dataflow:
         self.data_ports: dict[str, list[int]] = {}
         self.readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         for node in self.nodes:
-            self.data_ports[node.name] = [port for port, name in enumerate(node.input) if name in data]
-            for port in self.data_ports[node.name]:
-                self.readers[self.tensor(node, port)].append((node, port))
+            ports = self.data_ports[node.name] = []
+            for port, name in enumerate(node.input[:]):
+                if name in data:
+                    ports.append(port)
+                    self.readers[self.source.get(name, name)].append((node, port))
 
     def tensor(self, node: NodeProto, port: int) -> str:
         """Returns the tensor that a port reads, seen through Q, DQ and Cast."""
-        return self.source.get(node.input[port], node.input[port])
+        name = node.input[port]
+        return self.source.get(name, name)
 
     def inputs(self, node: NodeProto) -> list[str]:
         """Returns the activations that a node reads."""
@@ -54,7 +57,14 @@ class Dataflow:
             is_bias = node.op_type == "Add" and first.op_type == "MatMul" and not run
             return is_local and (node.op_type in ops or is_bias) and is_free(node)
 
-        while node := next((each for tensor in unread for each, _ in self.readers[tensor] if fuses(each)), None):
+        def next_to_fuse() -> NodeProto | None:
+            for tensor in unread:
+                for reader, _ in self.readers[tensor]:
+                    if fuses(reader):
+                        return reader
+            return None
+
+        while node := next_to_fuse():
             run.append(node)
             inside.add(node.output[0])
             unread.subtract(self.inputs(node))

@@ -29,7 +29,7 @@ class Grid:
     ) -> "Grid":
         """Returns the finest grid that covers `low` to `high`, extended to include 0."""
         low, high = np.minimum(low, 0, dtype=np.float64), np.maximum(high, 0, dtype=np.float64)
-        step = np.maximum(-low, high) / scheme.qmax if scheme.symmetric else (high - low) / (scheme.qmax - scheme.qmin)
+        step = step_for(scheme, low, high)
         # An all-zero channel takes the largest scale of the others, so that its integer bias does not overflow.
         step = np.where(step > 0, step, step.max() or 1 / scheme.qmax)
         scale = representable(step, float_type)
@@ -42,7 +42,7 @@ class Grid:
     @classmethod
     def of(cls, quantizer: Quantizer, rank: int = 0) -> "Grid":
         """Returns a quantizer's grid, shaped to broadcast against a tensor of this rank."""
-        shape = [] if quantizer.axis is None else [-1 if axis == quantizer.axis else 1 for axis in range(rank)]
+        shape = along(quantizer.axis, rank)
         scale = np.asarray(quantizer.scale, np.float32).reshape(shape)
         zero = np.zeros_like(scale) + np.asarray(quantizer.zero_point, np.float32).reshape(shape)
         return cls(quantizer.scheme, scale, zero)
@@ -62,9 +62,11 @@ class Grid:
         # The shortest decimal that reads back as the same float32 keeps the plan legible.
         scales = [float(str(scale)) for scale in self.scale.reshape(-1)]
         zeros = self.zero.reshape(-1).astype(int).tolist()
-        per_channel = quantizer.axis is not None
-        quantizer.scale = scales if per_channel else scales[0]
-        quantizer.zero_point = zeros if per_channel and any(zeros) else zeros[0]
+        quantizer.scale, quantizer.zero_point = scales[0], zeros[0]
+        if quantizer.axis is not None:
+            quantizer.scale = scales
+            if any(zeros):
+                quantizer.zero_point = zeros
 
     def codes(self, values: np.ndarray) -> np.ndarray:
         """Returns the quantized values, as floats."""
@@ -85,6 +87,20 @@ class Grid:
         return codes
 
 
+def along(axis: int | None, rank: int) -> list[int]:
+    """Returns the shape in which values for each channel of an axis, or one for all, broadcast against a tensor."""
+    if axis is None:
+        return []
+    return [-1 if index == axis else 1 for index in range(rank)]
+
+
+def step_for(scheme: Scheme, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Returns the step between two codes with which a scheme covers a range."""
+    if scheme.symmetric:
+        return np.maximum(-low, high) / scheme.qmax
+    return (high - low) / (scheme.qmax - scheme.qmin)
+
+
 def representable(step: np.ndarray, float_type: str) -> np.ndarray:
     """Returns the nearest finite, positive scale that the float type holds; in FP16, rounded up."""
     step = np.maximum(step, SMALLEST_SCALE[float_type])
@@ -100,7 +116,9 @@ def weight_grid(weight: np.ndarray, scheme: Scheme, axis: int | None, method: st
     low, high = weight.min(others, keepdims=True), weight.max(others, keepdims=True)
     if method != "mse":
         return Grid.from_range(scheme, low, high, float_type)
-    grids = (Grid.from_range(scheme, low * ratio, high * ratio, float_type) for ratio in CLIP_RATIOS)
-    errors = [np.square(grid.rounded(weight) - weight).sum(others, keepdims=True) for grid in grids]
+    errors = []
+    for ratio in CLIP_RATIOS:
+        grid = Grid.from_range(scheme, low * ratio, high * ratio, float_type)
+        errors.append(np.square(grid.rounded(weight) - weight).sum(others, keepdims=True))
     best = CLIP_RATIOS[np.argmin(errors, axis=0)]
     return Grid.from_range(scheme, low * best, high * best, float_type)

@@ -21,13 +21,13 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.layer import Layer, channel_count
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
-from pipeline.core.graph.operators import OFFSET_KEEPING_OPS, WEIGHTED_OPS, interpolates, is_smooth
+from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input, outputs_of
+from pipeline.core.graph.operators import OFFSET_KEEPING_OPS, WEIGHTED_OPS, extrapolates, interpolates, is_smooth
 from pipeline.core.graph.traversal import downstream
 from pipeline.core.plan import Plan
 from pipeline.core.target import Target
 from pipeline.qdq.attention import added_moves
-from pipeline.qdq.channels import follow
+from pipeline.qdq.channels import follow, fusion_groups
 from pipeline.qdq.grid import Grid
 
 NO_OFFSET = np.zeros((), np.float32)
@@ -45,9 +45,11 @@ class OffsetRoutes:
         if not is_tensorrt_int8(self.plan.target):
             return {}
         found = defaultdict(list)
-        inputs = [spec.name for spec in self.model.inputs if spec.is_float]
-        relus = [node.output[0] for node in self.model.nodes if behind_relu and node.op_type == "Relu"]
-        for source in dict.fromkeys((*inputs, *self._pointwise_outputs, *relus)):
+        sources = [spec.name for spec in self.model.inputs if spec.is_float]
+        sources += self._pointwise_outputs
+        if behind_relu:
+            sources += outputs_of(self.model.nodes_of("Relu"))
+        for source in dict.fromkeys(sources):
             ports = self._absorbing_ports(source)
             quantizers = {port and self.plan.nodes[port[0].name].inputs[port[1]] for port in ports}
             if len(quantizers) == 1 and (name := quantizers.pop()):
@@ -63,12 +65,15 @@ class OffsetRoutes:
         node = self.model.producer.get(tensor)
         if node is None or not self.joins_channels(node):
             return [tensor]
-        return [piece for name in node.input for piece in self.concat_inputs(name)]
+        pieces = []
+        for name in node.input:
+            pieces += self.concat_inputs(name)
+        return pieces
 
     def source(self, piece: str) -> str:
         """Returns the tensor that `piece` is a copy of, or else `piece` itself."""
-        while (node := self.model.producer.get(piece)) is not None and self.copies(node):
-            piece = node.input[0]
+        while piece in self.model.producer and self.copies(self.model.producer[piece]):
+            piece = self.model.producer[piece].input[0]
         return piece
 
     def data_grid(self, layer: Layer) -> Grid:
@@ -85,9 +90,8 @@ class OffsetRoutes:
     def copies(self, node: NodeProto) -> bool:
         """Whether the node only moves or selects values, so that an offset passes through it."""
         has_indices = node.op_type == "MaxPool" and len(node.output) > 1
-        fills = attribute(node, "coordinate_transformation_mode", "") == "tf_crop_and_resize"
         is_copy = node.op_type in OFFSET_KEEPING_OPS and node.domain in STANDARD_DOMAINS
-        return is_copy and not (interpolates(node) or has_indices or fills)
+        return is_copy and not (interpolates(node) or has_indices or extrapolates(node))
 
     def joins_channels(self, node: NodeProto) -> bool:
         """Whether the node is a Concat along the channel axis, of inputs with known channel counts."""
@@ -115,7 +119,9 @@ class OffsetRoutes:
         auto_padded = attribute(node, "auto_pad", "NOTSET").startswith("SAME") and layer.kernel_volume > 1
         port = 1 - layer.weight_port
         can_pad = self.may_pad or node.name in self.plan.quantizers[entry.inputs[port]].padded_readers
-        return None if auto_padded or (is_padded(node) and (joined or not can_pad)) else port
+        if auto_padded or (is_padded(node) and (joined or not can_pad)):
+            return None
+        return port
 
     def conv_before(self, skip_add: NodeProto) -> Layer | None:
         """Returns the Conv whose output a residual Add reads directly, if its bias can add a skip's offset back."""
@@ -151,11 +157,8 @@ class OffsetRoutes:
     @cached_property
     def _pointwise_outputs(self) -> dict[str, None]:
         """The last tensor of each fusion group whose activation is a run of pointwise operators already."""
-        groups: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in self.model.nodes:
-            if (entry := self.plan.nodes.get(node.name)) and entry.group:
-                groups[entry.group].append(node)
-        return dict.fromkeys(self._after_factors(nodes[-1].output[0]) for nodes in groups.values() if is_smooth(nodes))
+        smooth = filter(is_smooth, fusion_groups(self.model, self.plan).values())
+        return dict.fromkeys(self._after_factors(nodes[-1].output[0]) for nodes in smooth)
 
     def _after_factors(self, tensor: str) -> str:
         """Returns the output of the Mul that a rescaling put behind the tensor, or else the tensor."""
@@ -221,7 +224,8 @@ class _Subtraction:
         self.input_offsets: dict[str, np.ndarray] = {}  # layer -> the offset of its input
         self.feeds_quantized: set[str] = set()  # tensors on the way to a node that is still quantized
         for node in reversed(self.model.nodes):
-            if (port := routes.absorbing_port(node, False)) is not None:
+            port = routes.absorbing_port(node, False)
+            if port is not None:
                 self.feeds_quantized.add(node.input[port])
             elif self._propagates(node):
                 self.feeds_quantized.update(node.input)
@@ -303,7 +307,7 @@ class _Subtraction:
         self.shifted[tensor] = (shifted, amount)
 
     def _constant(self, tensor: str, amount: np.ndarray) -> str:
-        rank = len(self.model.specs[tensor].shape or ())
+        rank = self.model.specs[tensor].rank
         if amount.ndim:
             amount = amount.reshape(1, -1, *[1] * (rank - 2))
         return self.editor.constant(f"{tensor}_by", amount)
@@ -317,10 +321,11 @@ class InsertedOffsets:
         subs = {node.name for node in quantized.nodes if self._is_offset_sub(node)}
         shifted = downstream(quantized.nodes, starts=lambda node: node.name in subs, edges=self._carried_inputs)
         self._shifted = shifted
-        adds = {node.name for node in quantized.nodes if self._is_new(node, "Add") and node.input[0] in shifted}
-        pads = {node.name for node in quantized.nodes if self._is_new(node, "Pad") and node.input[0] in shifted}
         # Attention's Pads and Transposes are exact too, and their tensors go by the name of their input.
-        self.nodes = subs | adds | pads | added_moves(quantized, float_model)
+        self.nodes = subs | added_moves(quantized, float_model)
+        for node in quantized.nodes:
+            if (self._is_new(node, "Add") or self._is_new(node, "Pad")) and node.input[0] in shifted:
+                self.nodes.add(node.name)
 
     def original_name(self, tensor: str) -> str:
         """Returns the float model's name for a tensor that carries an offset, or else the tensor's own."""
@@ -349,8 +354,14 @@ class InsertedOffsets:
                 return np.zeros(())
             parts = [np.resize(self.amount(name, rank), width) for name, width in zip(node.input, widths, strict=True)]
             return np.concatenate(parts).reshape(-1, *[1] * (rank - 2))
-        carried = next((self.amount(name, rank) for name in node.input if name in self._shifted), np.zeros(()))
-        return carried + self._quantized.weights[node.input[1]] if self._is_offset_sub(node) else carried
+        amount = np.zeros(())
+        for name in node.input:
+            if name in self._shifted:
+                amount = self.amount(name, rank)
+                break
+        if self._is_offset_sub(node):
+            return amount + self._quantized.weights[node.input[1]]
+        return amount
 
     def _is_new(self, node: NodeProto, op: str) -> bool:
         """Whether the node applies `op` to a tensor and a constant, and the float model lacks it."""

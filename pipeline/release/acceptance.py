@@ -59,12 +59,17 @@ def engine_to_serve(folder: Path, model: str | None, own: Path | None) -> Path |
         if record.verdict == "pass" and is_of_this_model and _holds(engine, record.engine_sha256):
             return engine
     wrong = wrong_engines(folder)
-    return None if own and wrong and hash_file(own) in wrong else own
+    if own and wrong and hash_file(own) in wrong:
+        return None
+    return own
 
 
 def wrong_engines(folder: Path) -> set[str]:
     """Returns the hashes of the engines that `accept` has found wrong on this machine."""
-    return {digest for path in _records(folder) for digest in load_acceptance(path).wrong_engines}
+    wrong = set()
+    for path in _records(folder):
+        wrong.update(load_acceptance(path).wrong_engines)
+    return wrong
 
 
 def remove_stale(folder: Path) -> None:

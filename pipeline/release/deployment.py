@@ -27,7 +27,7 @@ class Binding(Record):
     @classmethod
     def of(cls, spec: TensorSpec) -> "Binding":
         """Returns the binding of a model's tensor."""
-        shape = None if spec.shape is None else [dim if isinstance(dim, int) else -1 for dim in spec.shape]
+        shape = None if spec.shape is None else spec.sizes(unknown=-1)
         return cls(name=spec.name, dtype=spec.dtype and spec.dtype.name, shape=shape)
 
 
@@ -43,8 +43,7 @@ class BuiltEngine(Record):
     @classmethod
     def of(cls, file: str, build: BuildResult) -> "BuiltEngine":
         """Returns the description of a build's engine."""
-        built_for = {key: getattr(build, key) for key in ("backend", "version", "compute_capabilities", "dla")}
-        return cls(file=file, **built_for)
+        return cls(file=file, **build.model_dump(include={"backend", "version", "compute_capabilities", "dla"}))
 
 
 class Interface(Record):
@@ -61,8 +60,10 @@ class Interface(Record):
     @staticmethod
     def of(model: Model, file: str) -> "Interface":
         """Returns the part that follows from the model alone."""
-        outputs = [spec if spec.shape is not None else model.specs[spec.name] for spec in model.outputs]
-        return Interface(model=file, inputs=list(map(Binding.of, model.inputs)), outputs=list(map(Binding.of, outputs)))
+        outputs = []
+        for spec in model.outputs:
+            outputs.append(Binding.of(model.specs[spec.name] if spec.shape is None else spec))
+        return Interface(model=file, inputs=list(map(Binding.of, model.inputs)), outputs=outputs)
 
     @property
     def tensor_names(self) -> set[str]:
@@ -71,11 +72,11 @@ class Interface(Record):
 
     def whole_profiles(self) -> list[Profile]:
         """Returns the profiles with the static inputs too, or none if a dynamic input has no range."""
-        static = {
-            each.name: ShapeRange(min=shape, opt=shape, max=shape)
-            for each in self.inputs
-            if each.shape is not None and -1 not in (shape := tuple(each.shape))
-        }
+        static = {}
+        for binding in self.inputs:
+            if binding.shape is not None and -1 not in binding.shape:
+                shape = tuple(binding.shape)
+                static[binding.name] = ShapeRange(min=shape, opt=shape, max=shape)
         merged = [static | profile for profile in self.profiles or [{}]]
         return [profile for profile in merged if len(profile) == len(self.inputs)]
 

@@ -57,18 +57,19 @@ def every_threshold(folder: Path, options: ExportOptions) -> dict[str, float]:
     stats = {} if is_other_data else stored.merged().tensors  # two data sets are never mixed
     use_plan = (folder / PLAN).is_file() and not is_user_specified(None, options.rule)
     planned = _planned(load_plan(folder / PLAN)) if use_plan else {}
-    if missing := [name for name in wanted if name not in stats and name not in planned]:
+    missing = [name for name in wanted if name not in stats and name not in planned]
+    if missing:
         if calib is None or not (options.calib or exists_here(calib)):
             raise InputError(
                 f"{len(missing)} tensors in {folder} were never observed, and their data isn't here. Give --calib DATA."
             )
         data = open_calibration(calib, source, _without_lost_paths(reading, given))
         stats |= observe(model, dict.fromkeys(missing), data, options.compute).tensors
-    blanks = {name: Quantizer(kind="activation", tensors=[name], scheme=Scheme()) for name in wanted}
-    return {
-        name: planned.get(name) or chosen_threshold(blank, stats[name], None, options.rule)[0]
-        for name, blank in blanks.items()
-    }
+    thresholds = {}
+    for name in wanted:
+        blank = Quantizer(kind="activation", tensors=[name], scheme=Scheme())
+        thresholds[name] = planned.get(name) or chosen_threshold(blank, stats[name], None, options.rule)[0]
+    return thresholds
 
 
 def _without_lost_paths(options: DataOptions, given: Collection[str]) -> DataOptions:
@@ -79,9 +80,14 @@ def _without_lost_paths(options: DataOptions, given: Collection[str]) -> DataOpt
 
 def _planned(plan: Plan) -> dict[str, float]:
     """Returns the plan's thresholds, except for rescaled or shifted tensors: those differ in the float model."""
-    rescaled = {name for rescaling in plan.rescalings for name in rescaling.tensors}
-    in_use = (each for each in plan.active_quantizers().values() if each.kind == "activation" and not each.offsets)
-    return {name: Grid.of(each).threshold for each in in_use for name in each.tensors if name not in rescaled}
+    thresholds = {}
+    for quantizer in plan.active_quantizers().values():
+        if quantizer.kind == "activation" and not quantizer.offsets:
+            thresholds.update(dict.fromkeys(quantizer.tensors, Grid.of(quantizer).threshold))
+    for rescaling in plan.rescalings:
+        for name in rescaling.tensors:
+            thresholds.pop(name, None)
+    return thresholds
 
 
 def _float_thresholds(folder: Path, options: ExportOptions) -> tuple[Model, dict[str, float], str]:
@@ -89,10 +95,11 @@ def _float_thresholds(folder: Path, options: ExportOptions) -> tuple[Model, dict
     if not (folder / FLOAT_MODEL).is_file():
         raise InputError(f"{folder} has no {FLOAT_MODEL}. Give a folder that `run`, `quantize` or `calibrate` wrote.")
     model, known = load_model(folder / FLOAT_MODEL), every_threshold(folder, options)
-    names = [*(spec.name for spec in model.inputs), *model.producer]
+    names = [*model.input_names, *model.producer]
     thresholds = {name: float(known[name]) for name in names if name in known}
     note = f"thresholds for {len(thresholds)} tensors of {FLOAT_MODEL}."
-    if missing := [name for name in names if model.specs[name].is_float and name not in known]:
+    missing = [name for name in names if model.specs[name].is_float and name not in known]
+    if missing:
         note += f" Float tensors that could not be observed: {len(missing)}, first {missing[0]!r}."
     return model, thresholds, note
 
@@ -117,14 +124,21 @@ def _onnx(folder: Path, path: Path, options: ExportOptions) -> str:
     return note
 
 
+def _first_file(folder: Path, *names: str) -> Path | None:
+    for name in names:
+        if (folder / name).is_file():
+            return folder / name
+    return None
+
+
 def _ultralytics(folder: Path, path: Path, _: ExportOptions) -> str:
-    engine = next((folder / name for name in ENGINES if (folder / name).is_file()), None)
+    engine = _first_file(folder, *ENGINES)
     if engine is None:
         raise InputError(f"{folder} holds no engine. Run `build` on the GPU that will use it, then `verify`.")
     has_verdict = (folder / MANIFEST).is_file()
     if not has_verdict:
         check_engine_is_current(engine)
-    source = next((folder / name for name in (MODEL, FLOAT_MODEL) if (folder / name).is_file()), None)
+    source = _first_file(folder, MODEL, FLOAT_MODEL)
     if source is None:
         raise InputError(f"{folder} has no ONNX model to take the class names from. Copy it there as {FLOAT_MODEL}.")
     write_atomic(path, with_ultralytics_header(engine, public_model(load_model(source))))

@@ -1,7 +1,7 @@
 """manifest.json binds a verdict to the files, data, recipe and libraries that it is about."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -42,6 +42,10 @@ class Manifest(Record):
     code_sha256: str
     seal: str = ""  # a hash of all the above; it shows an edit, and is no signature
 
+    def inner_dependencies(self) -> set[str]:
+        """Returns the hashes of the dependencies that lie in the folder."""
+        return {digest for name, digest in self.dependencies.items() if is_inside(name)}
+
     def expected_seal(self) -> str:
         """Returns the hash of every field except `seal`."""
         is_version_1 = self.version == 1 and not self.dependencies  # which was sealed without that key
@@ -63,24 +67,23 @@ class ReleaseCheck:
 
     def summary(self) -> str:
         """Returns the result and each problem as text."""
-        lines = [f"{self.folder}: {'OK' if self.passed else 'NOT FIT FOR RELEASE'}", *self.problems]
-        manifest = self.manifest
-        if self.passed and manifest:
-            files = counted(len(manifest.files), "file")
-            lines.append(f"Verdict pass, evidence {manifest.evidence}; {files} match the manifest.")
-            judged = manifest.engine or manifest.candidate
-            inside = {digest for name, digest in manifest.dependencies.items() if is_inside(name)}
-            if judged.sha256 not in (*manifest.files.values(), *inside):
-                lines.append(
-                    f"The verdict is about {judged.name}, which is not in this folder: SHA-256 {judged.sha256}."
-                )
-            absent = [name for name in manifest.dependencies if not located(self.folder, name).is_file()]
-            lines += [
-                f"It depends on {name}, which is not here: SHA-256 {manifest.dependencies[name]}." for name in absent
-            ]
-        if not self.passed and (self.folder / LAST_GOOD / MANIFEST).is_file():
-            lines.append(f"The last release that passed is in {self.folder / LAST_GOOD}.")
+        if self.passed and self.manifest:
+            lines = [f"{self.folder}: OK", *self._what_is_covered(self.manifest)]
+        else:
+            lines = [f"{self.folder}: NOT FIT FOR RELEASE", *self.problems]
+            if (self.folder / LAST_GOOD / MANIFEST).is_file():
+                lines.append(f"The last release that passed is in {self.folder / LAST_GOOD}.")
         return "\n  ".join(map(printable, lines))
+
+    def _what_is_covered(self, manifest: Manifest) -> Iterator[str]:
+        files = counted(len(manifest.files), "file")
+        yield f"Verdict pass, evidence {manifest.evidence}; {files} match the manifest."
+        judged = manifest.engine or manifest.candidate
+        if judged.sha256 not in (*manifest.files.values(), *manifest.inner_dependencies()):
+            yield f"The verdict is about {judged.name}, which is not in this folder: SHA-256 {judged.sha256}."
+        for name, digest in manifest.dependencies.items():
+            if not located(self.folder, name).is_file():
+                yield f"It depends on {name}, which is not here: SHA-256 {digest}."
 
 
 def write_manifest(path: Path, report: Report, files: dict[str, str], dependencies: dict[str, str]) -> None:
@@ -119,16 +122,21 @@ def check_release(folder: Path, evidence: Evidence = "simulated", optional: Coll
         remedy = f"Give one of the releases inside it: {', '.join(inside)}" if inside else "Run `verify`"
         return ReleaseCheck(folder, None, [f"There is no {MANIFEST}: nothing here has a verdict. {remedy}."])
     manifest = load_manifest(folder / MANIFEST)
-    files = {name: digest for name, digest in manifest.files.items() if is_plain_name(name)}
-    problems = [f"{name} is missing." for name in manifest.files if name not in files]
-    files = {name: digest for name, digest in files.items() if name not in optional or (folder / name).exists()}
-    problems += [problem for name, digest in files.items() if (problem := _differs(folder, name, digest))]
-    problems += _changed_dependencies(folder, manifest)
+    problems = []
+    for name, digest in manifest.files.items():
+        if not is_plain_name(name):
+            problems.append(f"{name} is missing.")
+        elif name not in optional or (folder / name).exists():
+            problems += _changed_file(folder, name, digest)
+    for name, digest in manifest.dependencies.items():
+        if is_inside(name) or located(folder, name).is_file():  # another machine may lack a file outside the folder
+            problems += _changed_file(folder, name, digest)
     problems += _about_another_file(folder, manifest)
     if manifest.version == 1 and not problems and (folder / MODEL).is_file():
         problems += _changed_weights(folder, manifest)
-    unlisted = [name for name in STEPS if name not in (*manifest.files, MANIFEST) and (folder / name).exists()]
-    problems += [f"{name} was put here after the verdict, which does not cover it." for name in unlisted]
+    for name in STEPS:
+        if name not in (*manifest.files, MANIFEST) and (folder / name).exists():
+            problems.append(f"{name} was put here after the verdict, which does not cover it.")
     if manifest.seal != manifest.expected_seal() or REPORT not in manifest.files:
         problems.append(f"{MANIFEST} has been edited.")
     if manifest.verdict != "pass":
@@ -138,18 +146,12 @@ def check_release(folder: Path, evidence: Evidence = "simulated", optional: Coll
     return ReleaseCheck(folder, manifest, problems)
 
 
-def _changed_dependencies(folder: Path, manifest: Manifest) -> list[str]:
-    """A file outside the folder may be absent, since a release is checked on other machines too."""
-    expected = [name for name in manifest.dependencies if is_inside(name) or located(folder, name).is_file()]
-    return [problem for name in expected if (problem := _differs(folder, name, manifest.dependencies[name]))]
-
-
 def _about_another_file(folder: Path, manifest: Manifest) -> list[str]:
     """A folder of reports alone may speak for a file elsewhere. One with a release of its own may not."""
     judged = manifest.engine or manifest.candidate
     held = {manifest.files[name] for name in (MODEL, *ENGINES) if name in manifest.files}
     has_release = bool(held) or (folder / LAST_GOOD / MANIFEST).is_file()
-    covered = held | {digest for name, digest in manifest.dependencies.items() if is_inside(name)}
+    covered = held | manifest.inner_dependencies()
     if manifest.verdict == "pass" and has_release and covered.isdisjoint((judged.sha256, manifest.candidate.sha256)):
         return [f"The verdict is about {judged.name}, not about this folder's model or engine. Run `verify` on those."]
     return []
@@ -166,13 +168,13 @@ def _changed_weights(folder: Path, manifest: Manifest) -> list[str]:
     return [] if is_same else [f"The external weights of {MODEL} have changed since the verdict."]
 
 
-def _differs(folder: Path, name: str, digest: str) -> str | None:
+def _changed_file(folder: Path, name: str, digest: str) -> list[str]:
     path = located(folder, name)
     if not path.is_file():
-        return f"{name} is missing."
+        return [f"{name} is missing."]
     try:
-        return (
-            None if hash_file(path) == digest else f"{name if is_inside(name) else path} has changed since the verdict."
-        )
+        if hash_file(path) == digest:
+            return []
     except OSError as error:
-        return f"{name} cannot be read: {error.strerror}."
+        return [f"{name} cannot be read: {error.strerror}."]
+    return [f"{name if is_inside(name) else path} has changed since the verdict."]

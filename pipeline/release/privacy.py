@@ -11,14 +11,13 @@ from pipeline.core.locations import PATHS, in_every_string, path_remover, privat
 from pipeline.core.output_folder import MANIFEST, PRIVATE, SAMPLES_PAGE, STATS, WORK
 from pipeline.verify.report.schema import Report
 
-PUBLIC_OF_A_SAMPLE = ("name", "loss")  # all else is the sample itself, or what the models made of it
-
 
 def public_report(report: Report, paths: Iterable[Path]) -> Report:
     """Returns the report as its files show it. `paths` are those that the command was given."""
     shorten, values = path_remover(paths), report.model_dump(mode="json")
     for evaluation in filter(None, (values["evaluation"], values["simulation"])):
-        evaluation["worst"] = [{key: sample[key] for key in PUBLIC_OF_A_SAMPLE} for sample in evaluation["worst"]]
+        # All else is the sample itself, or what the models made of it.
+        evaluation["worst"] = [{"name": sample["name"], "loss": sample["loss"]} for sample in evaluation["worst"]]
     for step in filter(None, (values["next_step"], values["follow_up"])):
         step["command"] = shlex.join(map(shorten, shlex.split(step["command"])))  # quoting may split a path
     return Report.model_validate(in_every_string(shorten, values))

@@ -7,7 +7,6 @@ backed up in last-good/, and only then are files renamed: verdicts are removed f
 import json
 import shutil
 from collections.abc import Iterable, Sequence
-from itertools import count
 from pathlib import Path
 
 from pipeline.core.errors import InputError
@@ -55,17 +54,17 @@ class Publication:
         renamed = {name for name, digest in self.existing.items() if self.staged.get(_other_name(name)) == digest}
         new = (name for name in self.changed if _other_name(name) not in renamed)
         first_change = min(map(self._step, new), default=ReleaseStep.EXPORT)
-        kept = {
-            name: digest
-            for name, digest in self.existing.items()
-            if name not in renamed and (name in self.sources or self._step(name) < min(start + 1, first_change))
-        }
-        return {**kept, **self.staged}
+        first_stale, kept = min(start + 1, first_change), {}
+        for name, digest in self.existing.items():
+            if name not in renamed and (name in self.sources or self._step(name) < first_stale):
+                kept[name] = digest
+        return kept | self.staged
 
     def commit(self, cache: Store) -> None:
         """Moves the staged files into the folder, after backing up what they replace."""
-        if blocked := [name for name in self.staged if (self.out / name).is_dir()]:
-            raise InputError(f"{self.out / blocked[0]} is a folder, where a file must go. Move it, or change --out.")
+        for name in self.staged:
+            if (self.out / name).is_dir():
+                raise InputError(f"{self.out / name} is a folder, where a file must go. Move it, or change --out.")
         # Identical files leave the folder as it is, unless they include a verdict, which covers the whole folder.
         replaces = MANIFEST in self.staged or (self.changed and not self._exports)
         after = self._with_exports(self.contents()) if replaces else {**self.existing, **self.staged}
@@ -78,7 +77,8 @@ class Publication:
         moves = {self.staging / name: self.out / name for name in self._in_order(self.changed)}
         put_in_place(moves, remove=[self.out / name for name in reversed(self._in_order(outgoing))])
         flush(self.out)
-        if removed := [name for name in outgoing if name not in after and _other_name(name) not in after]:
+        removed = [name for name in outgoing if name not in after and _other_name(name) not in after]
+        if removed:
             log.info("Removed from %s, as they belong to an earlier result: %s", self.out, ", ".join(removed))
         self._write_ledger({name: published[name] for name in published if name not in outgoing}, self.staged)
         if MANIFEST in self.staged and _passed(self.out) and self._can_discard_last_good():
@@ -94,7 +94,12 @@ class Publication:
         return {**exports, **release}
 
     def _digests(self, folder: Path, names: Iterable[str]) -> dict[str, str]:
-        return {name: digest for name in sorted(names) if (digest := self._hash(folder / name))}
+        digests = {}
+        for name in sorted(names):
+            digest = self._hash(folder / name)
+            if digest:
+                digests[name] = digest
+        return digests
 
     def _step(self, name: str) -> int:
         if name in STEPS:
@@ -118,7 +123,10 @@ class Publication:
         return self._with_companions(found)
 
     def _with_companions(self, names: Iterable[str]) -> set[str]:
-        return {file for name in names for file in with_data_files(name) if file in self.existing}
+        files = set()
+        for name in names:
+            files.update(with_data_files(name))
+        return files.intersection(self.existing)
 
     def _is_unmodified(self, name: str) -> bool:
         """Returns whether a file is unchanged since it was published.
@@ -132,10 +140,11 @@ class Publication:
 
     def _set_aside(self, outgoing: Sequence[str], after: dict[str, str]) -> None:
         """Copies to replaced/ the inputs and the user's own or edited files whose content would be lost."""
-        protected = [
-            name for name in outgoing if (self.out / name).resolve() in self._inputs or not self._is_unmodified(name)
-        ]
-        lost = [name for name in protected if self.existing[name] not in after.values()]
+        lost = []
+        for name in outgoing:
+            is_protected = (self.out / name).resolve() in self._inputs or not self._is_unmodified(name)
+            if is_protected and self.existing[name] not in after.values():
+                lost.append(name)
         if not lost:
             return
         aside = empty_folder(self.out / WORK / "aside")
@@ -144,8 +153,10 @@ class Publication:
         log.warning("Kept the earlier %s in %s", ", ".join(lost), self._move_to_replaced(aside))
 
     def _move_to_replaced(self, folder: Path) -> Path:
-        candidates = (self.out / REPLACED / str(serial) for serial in count(1))
-        target = next(path for path in candidates if not path.exists())
+        serial = 1
+        while (self.out / REPLACED / str(serial)).exists():
+            serial += 1
+        target = self.out / REPLACED / str(serial)
         put_in_place({folder: target})
         return target
 
@@ -153,10 +164,10 @@ class Publication:
         """Copies a passing release to last-good/. Files edited or deleted since are restored from the cache."""
         if not _passed(self.out):
             return
-        found = {
-            name: self.out / name if self._hash(self.out / name) == digest else cache.find(digest)
-            for name, digest in {**self._listed, **_dependencies(self.out)}.items()
-        }
+        found: dict[str, Path | None] = {}
+        for name, digest in (self._listed | _dependencies(self.out)).items():
+            is_intact = self._hash(self.out / name) == digest
+            found[name] = self.out / name if is_intact else cache.find(digest)
         if not all(found.values()) and _passed(self.out / LAST_GOOD):
             return
         secured = empty_folder(self.out / WORK / "secured")
@@ -192,10 +203,10 @@ class Publication:
 
         It is also written before the change, so that the run after a kill knows both the old files and the new.
         """
-        entries = {
-            name: {"step": int(self._step(name)), "sha256": [files[name] for files in sets if name in files]}
-            for name in sorted(set().union(*sets))
-        }
+        entries = {}
+        for name in sorted(set().union(*sets)):
+            digests = [files[name] for files in sets if name in files]
+            entries[name] = {"step": int(self._step(name)), "sha256": digests}
         write_atomic(self._ledger_path, json.dumps(entries))
 
 
@@ -205,14 +216,14 @@ def _other_name(name: str) -> str:
 
 
 def _entries(record: dict) -> dict[str, dict]:
-    return {
-        name: entry
-        for name, entry in record.items()
-        if is_plain_name(name)
-        and isinstance(entry, dict)
-        and isinstance(entry.get("step"), int)
-        and isinstance(entry.get("sha256"), list)
-    }
+    """Returns the entries of a ledger that have the right form."""
+    entries = {}
+    for name, entry in record.items():
+        if not (is_plain_name(name) and isinstance(entry, dict)):
+            continue
+        if isinstance(entry.get("step"), int) and isinstance(entry.get("sha256"), list):
+            entries[name] = entry
+    return entries
 
 
 def _exported(folder: Path) -> dict[str, dict]:
@@ -235,7 +246,9 @@ def _listed(folder: Path) -> dict[str, str]:
 def _dependencies(folder: Path) -> dict[str, str]:
     """Returns the other files in the folder that its release needs, such as external weights."""
     found = read_record(folder / MANIFEST).get("dependencies")
-    return {name: str(found[name]) for name in found if is_inside(name)} if isinstance(found, dict) else {}
+    if not isinstance(found, dict):
+        return {}
+    return {name: str(found[name]) for name in found if is_inside(name)}
 
 
 def _passed(folder: Path) -> bool:

@@ -106,8 +106,10 @@ def _at_opt_shapes(model: Model, specs: Specs, options: ProfileOptions) -> Specs
         return specs
     seen = {spec.name: [specs[spec.name].static_shape or ()] * 3 for spec in model.inputs}
     profiles = profiles_for(model, options, seen)
-    wanted = {name: bounds.opt for profile in profiles[:1] for name, bounds in profile.items()}
-    return specs_at(model, {name: wanted.get(name, shapes[1]) for name, shapes in seen.items()})
+    wanted = {name: shapes[1] for name, shapes in seen.items()}
+    if profiles:
+        wanted.update((name, bounds.opt) for name, bounds in profiles[0].items())
+    return specs_at(model, wanted)
 
 
 def specs_at(model: Model, shapes: Mapping[str, Sequence[int]]) -> Specs:
@@ -125,8 +127,10 @@ def batch_of(model: Model, shapes: Mapping[str, Sequence[int]]) -> int:
 
 def batch_axis(model: Model, spec: TensorSpec) -> int:
     """Returns the axis of an input that counts samples: 1 where a recurrent layer reads it as it is."""
-    readers = (node for node in model.consumers(spec.name) if node.op_type in RECURRENT_OPS)
-    return int(any(not attribute(node, "layout", 0) for node in readers) and len(spec.shape or ()) == 3)
+    for node in model.consumers(spec.name):
+        if node.op_type in RECURRENT_OPS and spec.rank == 3 and not attribute(node, "layout", 0):
+            return 1
+    return 0
 
 
 def _title(kernel: Kernel, plan: Plan) -> str:

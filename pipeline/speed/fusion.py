@@ -108,7 +108,7 @@ class FusedGraph(Dataflow):
 
     def is_feature_map(self, tensor: str) -> bool:
         """Returns whether the tensor is stored in a format with padded channels."""
-        return len(self.specs[tensor].shape or ()) in (4, 5)
+        return self.specs[tensor].rank in (4, 5)
 
     def activation_of(self, layer: NodeProto) -> list[NodeProto]:
         """Returns the pointwise run behind a layer, in whichever kernel it runs."""

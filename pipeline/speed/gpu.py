@@ -46,9 +46,10 @@ def gpu_spec_for(gpu: machine.Gpu) -> tuple[GpuSpec, bool]:
 
 def built_in_name(gpu: GpuSpec) -> str | None:
     """Returns the name by which --gpu knows this GPU, or None for a user's own."""
-    return next(
-        (path.stem for path in sorted(BUILT_IN_GPUS.glob("*.toml")) if _read_gpu(path).title == gpu.title), None
-    )
+    for path in sorted(BUILT_IN_GPUS.glob("*.toml")):
+        if _read_gpu(path).title == gpu.title:
+            return path.stem
+    return None
 
 
 def _letters(name: str) -> str:

@@ -69,10 +69,13 @@ class Difference:
     def summary(self) -> str:
         """Returns the differences as text."""
         lines = [f"A: {self.folders[0]}", f"B: {self.folders[1]}"]
+        same = []
         for title, found in self.sections.items():
             if found:
                 lines += ["", title, *(f"  {line}" for line in found)]
-        if same := [title.lower() for title, found in self.sections.items() if not found]:
+            else:
+                same.append(title.lower())
+        if same:
             lines += ["", f"The same: {', '.join(same)}."]
         return "\n".join(map(printable, lines))
 
@@ -101,8 +104,15 @@ def compare_runs(first: Run, second: Run) -> Difference:
 
 
 def _changes(first: Mapping[str, Any], second: Mapping[str, Any], missing: object = None) -> list[str]:
-    values = {key: (first.get(key, missing), second.get(key, missing)) for key in {**first, **second}}
-    return [f"{key}: {_show(old)} -> {_show(new)}" for key, (old, new) in values.items() if old != new]
+    lines: list[str] = []
+    for key in {**first, **second}:
+        lines += _change(key, first.get(key, missing), second.get(key, missing))
+    return lines
+
+
+def _change(label: str, old: object, new: object) -> Iterator[str]:
+    if old != new:
+        yield f"{label}: {_show(old)} -> {_show(new)}"
 
 
 def _show(value: object) -> str:
@@ -115,28 +125,28 @@ def _show(value: object) -> str:
 
 def _result(report: Report) -> dict[str, str]:
     evaluation, point = report.evaluation, report.evaluation.operating_point
-    scores = [evaluation.metric, *evaluation.secondary, *((point.precision, point.recall) if point else ())]
-    return {
-        "verdict": report.verdict,
-        "evidence": report.evidence,
-        "retention": f"{evaluation.retention:.2%}",
-        **{score.name: "{1} (float {0})".format(*format_pair(score)) for score in scores},
-        **{f"SQNR of {output.label}": f"{output.sqnr:.1f} dB" for output in evaluation.outputs[:SHOWN]},
-        "failed checks": ", ".join(check.name for check in report.failures) or "none",
-        **{label.lower(): text for label, text in report.facts() if label in ("Audit", "Speed", "Latency")},
-    }
+    result = {"verdict": report.verdict, "evidence": report.evidence, "retention": f"{evaluation.retention:.2%}"}
+    scores = [evaluation.metric, *evaluation.secondary]
+    if point:
+        scores += [point.precision, point.recall]
+    for score in scores:
+        reference, candidate = format_pair(score)
+        result[score.name] = f"{candidate} (float {reference})"
+    for output in evaluation.outputs[:SHOWN]:
+        result[f"SQNR of {output.label}"] = f"{output.sqnr:.1f} dB"
+    result["failed checks"] = ", ".join(check.name for check in report.failures) or "none"
+    for label, text in report.facts():
+        if label in ("Audit", "Speed", "Latency"):
+            result[label.lower()] = text
+    return result
 
 
 def _inputs(report: Report) -> dict[str, str]:
-    data = {"validation data": report.validation, "calibration data": report.calibration}
-    return {
-        "float model": (report.float_model.content or report.float_model.sha256)[:12],
-        **{
-            name: f"{counted(facts.samples, 'sample')} ({facts.fingerprint[:12]})"
-            for name, facts in data.items()
-            if facts
-        },
-    }
+    inputs = {"float model": (report.float_model.content or report.float_model.sha256)[:12]}
+    for name, facts in (("validation data", report.validation), ("calibration data", report.calibration)):
+        if facts:
+            inputs[name] = f"{counted(facts.samples, 'sample')} ({facts.fingerprint[:12]})"
+    return inputs
 
 
 def _libraries(manifest: Manifest) -> dict[str, str]:
@@ -144,24 +154,29 @@ def _libraries(manifest: Manifest) -> dict[str, str]:
 
 
 def _policy(first: Target, second: Target) -> Iterator[str]:
-    yield from _changes({"target": first.name}, {"target": second.name})
-    for key in Target.model_fields.keys() - {"name", "version"} - POLICY.keys():
-        yield from _changes({key: getattr(first, key)}, {key: getattr(second, key)})
-    for key, meaning in POLICY.items():
-        old, new = getattr(first, key), getattr(second, key)
+    yield from _change("target", first.name, second.name)
+    for key in Target.model_fields:
+        if key in ("name", "version"):
+            continue
+        meaning, old, new = POLICY.get(key, key), getattr(first, key), getattr(second, key)
         if not isinstance(old, tuple):
-            yield from _changes({meaning: old}, {meaning: new})
-        elif set(old) != set(new):
-            sides = (("A", sorted({*old} - {*new})), ("B", sorted({*new} - {*old})))
-            yield f"{meaning}: " + "; ".join(f"only {side} has {', '.join(ops)}" for side, ops in sides if ops)
+            yield from _change(meaning, old, new)
+            continue
+        sides = []
+        for side, ops in (("A", set(old) - set(new)), ("B", set(new) - set(old))):
+            if ops:
+                sides.append(f"only {side} has {', '.join(sorted(ops))}")
+        if sides:
+            yield f"{meaning}: {'; '.join(sides)}"
 
 
 def _precisions(first: Plan, second: Plan) -> Iterator[str]:
     """Yields the precision changes. Nodes with the same change and the same rule share a line."""
-    yield from _changes(*({"quantized multiply-adds": f"{plan.int8_share:.1%}"} for plan in (first, second)))
+    yield from _change("quantized multiply-adds", f"{first.int8_share:.1%}", f"{second.int8_share:.1%}")
     groups = defaultdict(list)
     for name, old in first.nodes.items():
-        if (new := second.nodes.get(name)) and new.precision != old.precision:
+        new = second.nodes.get(name)
+        if new and new.precision != old.precision:
             groups[old.op, old.precision, new.precision, new.rule].append(name)
     for (op, before, after, _), names in sorted(groups.items(), key=lambda group: group[0][0] not in WEIGHTED_OPS):
         reason = second.nodes[names[0]].reason
@@ -171,34 +186,49 @@ def _precisions(first: Plan, second: Plan) -> Iterator[str]:
 
 def _one_sided(noun: str, first: Mapping[str, object], second: Mapping[str, object]) -> Iterator[str]:
     for side, own, other in (("A", first, second), ("B", second, first)):
-        if names := [name for name in own if name not in other]:
+        names = [name for name in own if name not in other]
+        if names:
             yield f"{counted(len(names), noun)} only in {side}: {listed(names)}"
 
 
 def _scales(first: Plan, second: Plan, kind: str) -> Iterator[str]:
-    old, new = (_by_tensor(plan, kind) for plan in (first, second))
-    counts = [len({id(quantizer) for quantizer in side.values()}) for side in (old, new)]
-    yield from _changes({"distinct scales": counts[0]}, {"distinct scales": counts[1]})
+    old, new = _by_tensor(first, kind), _by_tensor(second, kind)
+    yield from _change("distinct scales", len(set(map(id, old.values()))), len(set(map(id, new.values()))))
     yield from _one_sided("quantized tensor", old, new)
-    shared = [name for name in old if name in new]
-    if regrouped := [name for name in shared if _count(old[name]) != _count(new[name])]:
-        change = " -> ".join("per tensor" if side[regrouped[0]].axis is None else "per channel" for side in (old, new))
+    regrouped, moves = [], {}
+    for name in old:
+        if name not in new:
+            continue
+        if _count(old[name]) == _count(new[name]):
+            moves[name] = _largest_change(old[name], new[name])
+        else:
+            regrouped.append(name)
+    if regrouped:
+        change = f"{_granularity(old[regrouped[0]])} -> {_granularity(new[regrouped[0]])}"
         yield f"{counted(len(regrouped), 'tensor')}, {change}: {listed(regrouped)}"
-    moves = {name: _largest_change(old[name], new[name]) for name in shared if _count(old[name]) == _count(new[name])}
-    moved = sorted((name for name in moves if _size(moves[name]) > SAME_SCALE), key=lambda name: -_size(moves[name]))
+    moved = [name for name in moves if _size(moves[name]) > SAME_SCALE]
+    moved.sort(key=lambda name: -_size(moves[name]))
     if moved:
         ending = f"; the {SHOWN} that differ most:" if len(moved) > SHOWN else ":"
         yield f"{len(moved)} of {len(moves)} differ{ending}"
     for name in moved[:SHOWN]:
         before, after = moves[name]
         yield f"  {name}: {before:.4g} -> {after:.4g} ({after / before - 1:+.1%})"
-    if shifted := [name for name in moves if old[name].zero_point != new[name].zero_point]:
+    shifted = [name for name in moves if old[name].zero_point != new[name].zero_point]
+    if shifted:
         yield f"zero points differ for {counted(len(shifted), 'tensor')}: {listed(shifted)}"
 
 
+def _granularity(quantizer: Quantizer) -> str:
+    return "per tensor" if quantizer.axis is None else "per channel"
+
+
 def _by_tensor(plan: Plan, kind: str) -> dict[str, Quantizer]:
-    active = (each for each in plan.active_quantizers().values() if each.kind == kind and each.scale)
-    return {name: each for each in active for name in each.tensors}
+    found = {}
+    for quantizer in plan.active_quantizers().values():
+        if quantizer.kind == kind and quantizer.scale:
+            found.update(dict.fromkeys(quantizer.tensors, quantizer))
+    return found
 
 
 def _count(quantizer: Quantizer) -> int:

@@ -36,14 +36,18 @@ def explain_command(folder: Path, node: str | None) -> Explanation:
         return Explanation(plan, dict(plan.nodes), _describe_plan(plan))
     model = load_model(path.with_name(MODEL)) if path.with_name(MODEL).is_file() else None
     names = matching(plan.nodes, node, "NODE", "node")
-    lines = [line for name in names for line in _describe_node(plan, name, model)]
+    lines = []
+    for name in names:
+        lines += _describe_node(plan, name, model)
     return Explanation(plan, {name: plan.nodes[name] for name in names}, lines)
 
 
 def _describe_plan(plan: Plan) -> list[str]:
     rows = [("node", "operator", "precision", "compute", "reason")]
+    total_macs = plan.macs
     for name, node in plan.nodes.items():
-        rows.append((name, node.op, node.precision, f"{node.macs / plan.macs:.1%}" if node.macs else "", node.reason))
+        share = f"{node.macs / total_macs:.1%}" if node.macs else ""
+        rows.append((name, node.op, node.precision, share, node.reason))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     lines += [
@@ -52,14 +56,16 @@ def _describe_plan(plan: Plan) -> list[str]:
     ]
     lines.append(f"rewrites: {', '.join(plan.rewrites) or 'none'}")
     lines += [f"{found.technique}: {', '.join(found.nodes)}" for found in plan.rescalings]
-    if shifted := [source for quantizer in plan.active_quantizers().values() for source in quantizer.offsets]:
+    shifted: list[str] = []
+    for quantizer in plan.active_quantizers().values():
+        shifted += quantizer.offsets
+    if shifted:
         lines.append(f"offsets: {', '.join(shifted)}")
-    if tried := plan.trade_off:
+    if plan.trade_off:
         lines.append(f"Planned for {plan.goal}. Estimated, against plain FP16:")
-        lines += [
-            f"  {each.label}: {tried.fp16_ms / each.estimated_ms:.2f} times{', chosen' * each.chosen}"
-            for each in tried.plans
-        ]
+        for tried in plan.trade_off.plans:
+            line = f"  {tried.label}: {plan.trade_off.fp16_ms / tried.estimated_ms:.2f} times"
+            lines.append(f"{line}, chosen" if tried.chosen else line)
     if search := plan.search:
         lines.append(f"{search.wanted:g} wanted: {search.result()}.")
         for step in search.steps:
@@ -96,12 +102,17 @@ def _describe_node(plan: Plan, name: str, model: Model | None) -> list[str]:
 
 def _output_quantizers(plan: Plan, group: list[str], model: Model | None) -> list[str]:
     """Returns the group's own output quantizers, and those that its consumers put on its outputs."""
-    outputs = {tensor for name in group if model and name in model.node for tensor in model.node[name].output}
-    own = [used for name in group if plan.nodes[name].quantized for used in plan.nodes[name].outputs.values()]
-    downstream = [
-        used for used, quantizer in plan.active_quantizers().items() if outputs.intersection(quantizer.tensors)
-    ]
-    return list(dict.fromkeys(own + downstream))
+    found: list[str] = []
+    outputs: set[str] = set()
+    for name in group:
+        if plan.nodes[name].quantized:
+            found += plan.nodes[name].outputs.values()
+        if model and name in model.node:
+            outputs.update(model.node[name].output)
+    for name, quantizer in plan.active_quantizers().items():
+        if not outputs.isdisjoint(quantizer.tensors):
+            found.append(name)
+    return list(dict.fromkeys(found))
 
 
 def _describe(name: str, quantizer: Quantizer) -> str:

@@ -56,7 +56,15 @@ def _with_held_data(recipe: Recipe, options: Mapping[str, Any]) -> Recipe:
     names = _names_of_held(options)
     if not names:
         return recipe
-    return replace(recipe, held_data=_read({name: options[name] for name in names}, names, recipe.max_samples))
+    from pipeline.data.in_memory import HeldData
+
+    held = {}
+    if options.get("calib") is options.get("val"):  # an iterator can be read only once
+        held["calib"] = held["val"] = HeldData.of(options["val"], names["val"], None)
+    else:
+        for name, path in names.items():
+            held[name] = HeldData.of(options[name], path, recipe.max_samples if name == "calib" else None)
+    return replace(recipe, held_data={str(names[name]): data for name, data in held.items()})
 
 
 def _check_keywords(options: Mapping[str, Any], recipe: Recipe, command: str) -> None:
@@ -76,19 +84,6 @@ def _check_keywords(options: Mapping[str, Any], recipe: Recipe, command: str) ->
 def check_data_options(recipe: Recipe) -> None:
     """Refuses an option that neither --calib nor --val would read."""
     refuse_unread_options(filter(None, (recipe.calib, recipe.val)), recipe.view(DataOptions))
-
-
-def _read(held: Mapping[str, Any], names: Mapping[str, Path], max_samples: int | None) -> dict[str, Any]:
-    from pipeline.data.in_memory import HeldData
-
-    if len(held) == 2 and held["calib"] is held["val"]:
-        read = dict.fromkeys(held, HeldData.of(held["val"], names["val"], None))
-    else:
-        read = {
-            name: HeldData.of(data, names[name], max_samples if name == "calib" else None)
-            for name, data in held.items()
-        }
-    return {str(names[name]): data for name, data in read.items()}
 
 
 @contextmanager

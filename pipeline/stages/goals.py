@@ -18,9 +18,10 @@ def goal_for(recipe: Recipe) -> Goal:
     """Returns the goal of a new plan."""
     target = load_target(recipe.target)
     if target.runtime != "tensorrt":
-        if recipe.gpu or recipe.tune or recipe.precision == "fp16":
-            flag = "--gpu" if recipe.gpu else "--tune" if recipe.tune else "--precision fp16"
-            raise InputError(f"{flag} is for TensorRT on a GPU, not for target {target.name}. Drop one of the two.")
+        gpu_only = {"--gpu": recipe.gpu, "--tune": recipe.tune, "--precision fp16": recipe.precision == "fp16"}
+        for flag, is_given in gpu_only.items():
+            if is_given:
+                raise InputError(f"{flag} is for TensorRT on a GPU, not for target {target.name}. Drop one of the two.")
         return Goal(float_type=recipe.float_type or "fp32")
     if (recipe.precision, recipe.float_type) == ("fp16", "fp32"):
         raise InputError("--precision fp16 runs the layers in FP16, and --float fp32 in FP32. Drop one of the two.")

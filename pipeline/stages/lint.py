@@ -39,7 +39,8 @@ class LintOutcome:
         if any(change.changes_arithmetic for change in self.changes or ()):
             lines.append("The results differ from the original's: run `verify` on the new file.")
         lines.append(f"{self.path}: errors: {errors}, warnings: {len(self.findings) - errors}.")
-        if self.changes is None and (fixable := sum(finding.fixable for finding in self.findings)):
+        fixable = sum(finding.fixable for finding in self.findings)
+        if self.changes is None and fixable:
             lines.append(f"`lint --fix` can repair {fixable} of them.")
         return "\n".join(lines)
 
@@ -105,7 +106,6 @@ def _with_stamp(model: Model, stamp: str | None) -> Model:
     metadata = {key: value for key, value in model.metadata.items() if key != STAMP_KEY}
     if stamp:
         metadata[STAMP_KEY] = stamp
-    proto = onnx.ModelProto()
-    proto.CopyFrom(model.proto)
+    proto = model.copy_proto()
     onnx.helper.set_model_props(proto, metadata)
     return from_proto(proto, model.label, weights=model.weights)

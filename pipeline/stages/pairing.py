@@ -7,7 +7,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.files import hash_file, read_record
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import hash_external_data, load_model
-from pipeline.core.graph.nodes import all_graphs
+from pipeline.core.graph.nodes import all_nodes
 from pipeline.core.graph.operators import is_integer_operator, is_qdq
 from pipeline.core.output_folder import BUILD_RECORD, ENGINES, FLOAT_MODEL, MANIFEST, MODEL, REJECTED_SUFFIX
 from pipeline.verify.candidate import Candidate
@@ -78,8 +78,7 @@ def _is_of_folder(out: Path, held: list[Path], candidate: Candidate) -> bool:
 
 
 def _is_quantized(model: Model) -> bool:
-    nodes = (node for graph in all_graphs(model.proto.graph) for node in graph.node)
-    return any(is_qdq(node) or is_integer_operator(node) for node in nodes)
+    return any(is_qdq(node) or is_integer_operator(node) for node in all_nodes(model.proto.graph))
 
 
 def _holds(path: Path, model: Model) -> bool:

@@ -5,9 +5,9 @@ import pytest
 from onnx import helper
 
 from pipeline import quantize, run
-from pipeline.core.graph.bodies import nested_nodes
 from pipeline.core.graph.layer import multiply_adds
 from pipeline.core.graph.model_file import load_model
+from pipeline.core.graph.nodes import all_nodes
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.qdq.prepare.rewrites import REWRITES, prepare
 from tests.graphs import MAP, Net, value
@@ -188,7 +188,7 @@ def test_a_branch_that_no_sample_takes_stays_float(tmp_path, caplog):
     net = branching()
     finished(net, tmp_path, lambda: {"x": np.abs(net.feed()["x"])}, effort="fast", backend="simulate")
     (node,) = [node for node in load_model(tmp_path / "out/model.int8.onnx").nodes if node.op_type == "If"]
-    has_qdq = {each.name: any("Quantize" in inner.op_type for inner in nested_nodes(each.g)) for each in node.attribute}
+    has_qdq = {each.name: any("Quantize" in inner.op_type for inner in all_nodes(each.g)) for each in node.attribute}
     assert has_qdq == {"then_branch": True, "else_branch": False}
     assert "No calibration sample runs if0/else_branch" in caplog.text
 

@@ -2,8 +2,6 @@
 
 import re
 
-from onnx import ModelProto
-
 from pipeline.core.graph.model import Model
 
 PLACEHOLDER = re.compile(r"[\W\d_]*|none|null|unk|unknown|dyn|dynamic|any", re.IGNORECASE)
@@ -31,8 +29,7 @@ def with_independent_axes(model: Model) -> Model:
         names.update(dim for dim in shape if isinstance(dim, str) and shape.count(dim) > 1)
     if not names:
         return model
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
+    proto = model.copy_proto()
     for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
         for axis in value.type.tensor_type.shape.dim:
             if axis.dim_param in names:

@@ -120,9 +120,8 @@ class GraphBuilder:
             return None
         position = 0
         for name in source.input:
-            shape = self.specs[name].shape
-            width = shape[axis] if shape else None
-            if not isinstance(width, int):
+            width = self.specs[name].size(axis)
+            if not width:
                 return None
             if (position, position + width) == (start, end):
                 return name

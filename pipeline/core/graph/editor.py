@@ -1,12 +1,11 @@
 """Graph edits, through onnx-graphsurgeon, that keep the model's interface, metadata and weights in place."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import ModelProto, NodeProto, ValueInfoProto
+from onnx import NodeProto, ValueInfoProto
 
 from pipeline.core.graph.model import Model, TensorSpec
 from pipeline.core.graph.model_file import sort_and_prune
@@ -21,11 +20,14 @@ class Editor:
         self.model = model
         self.weights = dict(model.weights)
         self._taken = set(model.names)
-        self._graph = gs.import_onnx(copy.deepcopy(model.proto))  # its export renames the tensors that it was given
-        self._tensors = {tensor.name: tensor for node in self._graph.nodes for tensor in (*node.inputs, *node.outputs)}
-        self._tensors.update((tensor.name, tensor) for tensor in self._graph.inputs)
+        self._graph = gs.import_onnx(model.copy_proto())  # its export renames the tensors that it was given
+        self._tensors: dict[str, gs.Tensor] = {tensor.name: tensor for tensor in self._graph.inputs}
         self._inputs: dict[str, TensorSpec] = {}
-        self.nodes: dict[str, gs.Node] = {node.name: node for node in self._graph.nodes}
+        self.nodes: dict[str, gs.Node] = {}
+        for node in self._graph.nodes:
+            self.nodes[node.name] = node
+            for tensor in (*node.inputs, *node.outputs):
+                self._tensors[tensor.name] = tensor
 
     def unique_name(self, wanted: str) -> str:
         """Reserves and returns an unused name for a new node or tensor."""
@@ -95,8 +97,7 @@ class Editor:
 
     def finish(self, more_outputs: Sequence[str] = ()) -> Model:
         """Returns the edited model, sorted and pruned, with `more_outputs` as additional graph outputs."""
-        proto = ModelProto()
-        proto.CopyFrom(self.model.proto)  # graphsurgeon's export would drop metadata and doc strings
+        proto = self.model.copy_proto()  # graphsurgeon's export would drop metadata and doc strings
         proto.graph.ClearField("node")
         for value in proto.graph.input:
             if value.name in self._inputs:
@@ -105,8 +106,8 @@ class Editor:
         self._graph.nodes = list(self.nodes.values())
         proto.graph.node.extend(gs.export_onnx(self._graph, do_type_check=False).graph.node)
         for node in proto.graph.node:
-            if (original := self.model.node.get(node.name)) is not None:
-                _restore_extras(node, original)
+            if node.name in self.model.node:
+                _restore_extras(node, self.model.node[node.name])
         return sort_and_prune(proto, self.weights, self.model.label)
 
     def _stored(self, values: np.ndarray) -> np.ndarray:
@@ -125,6 +126,6 @@ def _restore_extras(node: NodeProto, original: NodeProto) -> None:
     if original.doc_string:
         node.doc_string = original.doc_string
     node.metadata_props.extend(original.metadata_props)
-    if any(True for _ in subgraphs(original)):
+    if subgraphs(original):
         node.ClearField("attribute")
         node.attribute.extend(original.attribute)

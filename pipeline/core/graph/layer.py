@@ -27,7 +27,7 @@ class Layer:
     @classmethod
     def of(cls, model: Model, node: NodeProto) -> "Layer | None":
         """Returns the node as a layer, or None unless exactly one operand is a constant matrix or kernel."""
-        if node.op_type not in WEIGHTED_OPS or node.domain not in ("", "ai.onnx"):
+        if node.op_type not in WEIGHTED_OPS or node.domain not in STANDARD_DOMAINS:
             return None
         ports = [port for port in (0, 1) if node.input[port] in model.weights]
         if len(ports) != 1 or model.weights[node.input[ports[0]]].ndim < 2:
@@ -115,7 +115,10 @@ class Layer:
         add = self.model.only_consumer(self.node.output[0])
         if add is None or add.op_type != "Add" or not self.weight_port:
             return None
-        return next(((add, port) for port in (0, 1) if add.input[port] in self.model.weights), None)
+        for port in (0, 1):
+            if add.input[port] in self.model.weights:
+                return add, port
+        return None
 
     def positions(self, output_shape: tuple[int, ...]) -> int:
         """Returns the number of output values in each channel."""
@@ -180,8 +183,7 @@ def _columns(array: np.ndarray, channel_axis: int, positions: np.ndarray) -> np.
 
 def channel_count(model: Model, tensor: str) -> int:
     """Returns the tensor's size on axis 1, or 0 where it is unknown."""
-    shape = model.specs[tensor].shape or ()
-    return shape[1] if len(shape) > 1 and isinstance(shape[1], int) else 0
+    return model.specs[tensor].size(1)
 
 
 class Equation(NamedTuple):
@@ -195,11 +197,13 @@ def read_equation(node: NodeProto, ranks: Sequence[int]) -> Equation:
     """Returns the node's equation with any ellipsis spelt out, and the result even where it was implicit."""
     left, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
     terms = left.split(",")
-    spans = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
-    broadcast = ELLIPSIS_LABELS[: max(*spans, 0)]
-    operands = [
-        term.replace("...", broadcast[len(broadcast) - span :]) for term, span in zip(terms, spans, strict=True)
-    ]
+    spans = [0] * len(terms)  # how many axes each ellipsis stands for
+    for index, (term, rank) in enumerate(zip(terms, ranks, strict=True)):
+        if "..." in term:
+            spans[index] = rank - len(term.replace("...", ""))
+    broadcast, operands = ELLIPSIS_LABELS[: max(*spans, 0)], []
+    for term, span in zip(terms, spans, strict=True):
+        operands.append(term.replace("...", broadcast[len(broadcast) - span :]))
     if not arrow:
         result = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
     return Equation(operands, result.replace("...", broadcast))
@@ -211,14 +215,15 @@ def multiply_adds(node: NodeProto, specs: Specs) -> int:
         return 0
 
     def dims(name: str) -> list[int]:
-        return [dim if isinstance(dim, int) else 1 for dim in specs[name].shape or (1, 1)]
+        return specs[name].sizes(unknown=1) or [1, 1]
 
     data, weight = dims(node.input[0]), dims(node.input[1])
     if node.op_type == "Einsum":
         shapes = [dims(name) for name in node.input]
         sizes: dict[str, int] = {}
         for labels, shape in zip(read_equation(node, list(map(len, shapes))).operands, shapes, strict=True):
-            sizes.update((label, max(size, sizes.get(label, 1))) for label, size in zip(labels, shape, strict=False))
+            for label, size in zip(labels, shape, strict=False):
+                sizes[label] = max(size, sizes.get(label, 1))
         return math.prod(sizes.values())
     if node.op_type == "Attention":
         if node.domain not in STANDARD_DOMAINS:  # ONNX Runtime's own projects its input, then attends to it

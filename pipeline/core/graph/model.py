@@ -6,14 +6,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from pipeline.core.graph.nodes import STANDARD_DOMAINS, all_graphs, reads
+from pipeline.core.graph.nodes import STANDARD_DOMAINS, all_graphs, outputs_of, reads
 from pipeline.core.locations import ELSEWHERE
 from pipeline.core.samples import Arrays
 
@@ -45,10 +45,10 @@ class TensorSpec:
     @classmethod
     def of(cls, value: ValueInfoProto) -> "TensorSpec":
         """Returns the spec that an ONNX value info declares."""
-        kind = value.type.tensor_type
-        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(kind.elem_type)) if kind.elem_type else None
-        dims = tuple(map(_dimension, kind.shape.dim))
-        return cls(value.name, dtype, dims if kind.HasField("shape") else None)
+        kind, shape = value.type.tensor_type, None
+        if kind.HasField("shape"):
+            shape = tuple(map(_dimension, kind.shape.dim[:]))
+        return cls(value.name, _numpy_type(kind.elem_type), shape)
 
     @property
     def is_float(self) -> bool:
@@ -57,8 +57,10 @@ class TensorSpec:
     @property
     def static_shape(self) -> tuple[int, ...] | None:
         """The shape if every dimension is a number, or else None."""
-        known = tuple(dim for dim in self.shape or () if isinstance(dim, int))
-        return known if self.shape is not None and len(known) == len(self.shape) else None
+        known = [dim for dim in self.shape or () if isinstance(dim, int)]
+        if self.shape is None or len(known) < len(self.shape):
+            return None
+        return tuple(known)
 
     @property
     def rank(self) -> int:
@@ -86,9 +88,15 @@ class TensorSpec:
 Specs = Mapping[str, TensorSpec]
 
 
+@cache
+def _numpy_type(elem_type: int) -> np.dtype | None:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(elem_type)) if elem_type else None
+
+
 def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return dim.dim_value
+    size = dim.dim_value
+    if size > 0 or (size == 0 and dim.HasField("dim_value")):
+        return size
     return dim.dim_param or None
 
 
@@ -114,10 +122,18 @@ class Model:
         """The nodes by name."""
         return {node.name: node for node in self.nodes}
 
+    def nodes_of(self, *ops: str) -> list[NodeProto]:
+        """Returns the nodes of these operators."""
+        return [node for node in self.nodes if node.op_type in ops]
+
     @cached_property
     def producer(self) -> dict[str, NodeProto]:
         """The node that writes each tensor."""
-        return {name: node for node in self.nodes for name in node.output if name}
+        found = {}
+        for node in self.nodes:
+            for name in filter(None, node.output[:]):
+                found[name] = node
+        return found
 
     @cached_property
     def _consumers(self) -> dict[str, list[NodeProto]]:
@@ -145,12 +161,19 @@ class Model:
         return [TensorSpec.of(value) for value in self.proto.graph.output]
 
     @cached_property
+    def input_names(self) -> list[str]:
+        return [value.name for value in self.proto.graph.input]
+
+    @cached_property
     def output_names(self) -> list[str]:
         return [value.name for value in self.proto.graph.output]
 
     @property
     def opset(self) -> int:
-        return next((entry.version for entry in self.proto.opset_import if entry.domain in STANDARD_DOMAINS), 0)
+        for entry in self.proto.opset_import:
+            if entry.domain in STANDARD_DOMAINS:
+                return entry.version
+        return 0
 
     @cached_property
     def metadata(self) -> dict[str, str]:
@@ -169,9 +192,9 @@ class Model:
         """Every node and tensor name in use, subgraphs included."""
         found = set(self.weights)
         for graph in all_graphs(self.proto.graph):
-            found.update(value.name for value in graph.input)
-            found.update(tensor.name for tensor in graph.initializer)
-            found.update(name for node in graph.node for name in (node.name, *node.output))
+            for named in (*graph.input, *graph.initializer, *graph.node):
+                found.add(named.name)
+            found.update(outputs_of(graph.node))
         return frozenset(found)
 
     @property
@@ -208,15 +231,21 @@ class Model:
             graph = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             graph = proto.graph
-        specs = {name: TensorSpec(name, None, None) for name in self.producer}
-        specs.update((value.name, TensorSpec.of(value)) for value in (*graph.value_info, *graph.output, *graph.input))
-        specs.update((name, TensorSpec(name, array.dtype, array.shape)) for name, array in self.weights.items())
+        specs = declared_specs(graph, self.weights)
+        for name in self.producer:
+            if name not in specs:
+                specs[name] = TensorSpec(name, None, None)
         return specs
+
+    def copy_proto(self) -> ModelProto:
+        """Returns a copy of the proto to edit. Like the proto, it lacks the weights."""
+        proto = ModelProto()
+        proto.CopyFrom(self.proto)
+        return proto
 
     def skeleton(self) -> ModelProto:
         """Returns a proto in which small weights are inline and large ones are references to external data."""
-        proto = ModelProto()
-        proto.CopyFrom(self.proto)
+        proto = self.copy_proto()
         for name, array in self.weights.items():
             if is_inline(array):
                 proto.graph.initializer.append(numpy_helper.from_array(array, name))
@@ -229,9 +258,9 @@ class Model:
 
     def to_proto(self) -> ModelProto:
         """Returns a proto with all weights inline, for models under 2 GB."""
-        proto = ModelProto()
-        proto.CopyFrom(self.proto)
-        proto.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in self.weights.items())
+        proto = self.copy_proto()
+        for name, array in self.weights.items():
+            proto.graph.initializer.append(numpy_helper.from_array(array, name))
         return proto
 
     def upstream(self, tensors: Iterable[str], stop_at: Iterable[str] = ()) -> list[NodeProto]:
@@ -265,14 +294,25 @@ class Model:
             metadata_props=self.proto.metadata_props,
             graph=helper.make_graph(nodes, "part", given, results),
         )
-        used = dict.fromkeys([*(name for node in nodes for name in reads(node)), *wanted])
-        return Model(proto, {name: self.weights[name] for name in used if name in self.weights}, self.label)
+        used = []
+        for node in nodes:
+            used += reads(node)
+        return Model(proto, {name: self.weights[name] for name in used + wanted if name in self.weights}, self.label)
+
+
+def declared_specs(graph: GraphProto, constants: Mapping[str, np.ndarray]) -> dict[str, TensorSpec]:
+    """Returns the specs that a graph declares, and those of its constants."""
+    specs = {}
+    for value in (*graph.value_info, *graph.output, *graph.input):
+        specs[value.name] = TensorSpec.of(value)
+    for name, array in constants.items():
+        specs[name] = TensorSpec(name, array.dtype, array.shape)
+    return specs
 
 
 def public_model(model: Model) -> Model:
     """Returns the model without the paths that exporters leave: nodes' stack traces, and where it was trained."""
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
+    proto = model.copy_proto()
     for graph in all_graphs(proto.graph):
         _shorten_paths(graph)
         graph.ClearField("metadata_props")

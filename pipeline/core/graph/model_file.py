@@ -1,7 +1,6 @@
 """Reading and writing ONNX files. Loading repairs form (names, order, functions) and never arithmetic."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,17 @@ from onnx import GraphProto, ModelProto, TensorProto, helper, inliner, numpy_hel
 from pipeline.core.errors import InputError, one_line
 from pipeline.core.files import atomic_file, hash_file, write_atomic
 from pipeline.core.graph.model import Model, is_inline, raw_bytes
-from pipeline.core.graph.nodes import STANDARD_DOMAINS, all_graphs, reads, topological_order, unused_name
+from pipeline.core.graph.nodes import (
+    STANDARD_DOMAINS,
+    all_graphs,
+    all_nodes,
+    constant_value,
+    outputs_of,
+    reads,
+    tensors_of,
+    topological_order,
+    unused_name,
+)
 from pipeline.core.memory import MAPPED_BYTES, mapped_array, release_mapped_pages
 from pipeline.core.samples import Arrays
 
@@ -21,7 +30,6 @@ EXTERNAL_DATA_BYTES = 1 << 30
 PAGE_BYTES = 1 << 16  # aligns external tensors for mmap; 64 KiB is Windows' allocation granularity
 MAX_NODES = 1_000_000  # a chosen bound on time and memory
 NEWEST_RUNNABLE_IR = 10  # the newest that ONNX Runtime 1.20, the oldest supported release, loads
-CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
 def load_model(path: Path) -> Model:
@@ -41,7 +49,8 @@ def from_proto(
     `weights` supplies initializers that the proto does not hold.
     """
     weights = dict(weights or {})
-    weights.update((tensor.name, _read_tensor(tensor, folder, label)) for tensor in proto.graph.initializer)
+    for tensor in proto.graph.initializer:
+        weights[tensor.name] = _read_tensor(tensor, folder, label)
     proto.graph.ClearField("initializer")
     if proto.graph.sparse_initializer:
         raise InputError(f"{label} has sparse initializers, which TensorRT does not read. Export dense weights.")
@@ -68,12 +77,12 @@ def sort_and_prune(proto: ModelProto, weights: Arrays, label: str) -> Model:
         graph.node.extend(ordered)
     needed, kept = {value.name for value in proto.graph.output}, []
     for node in reversed(topological_order(proto.graph.node)):
-        if needed.intersection(node.output):
+        if not needed.isdisjoint(node.output[:]):
             needed.update(reads(node))
             kept.append(node)
-    defined = {*weights, *(value.name for value in proto.graph.input), *(name for node in kept for name in node.output)}
-    if missing := sorted(needed - defined):
-        raise InputError(f"{label} uses tensor {missing[0]!r}, which nothing defines. Export the model again.")
+    missing = needed.difference(weights, outputs_of(kept), (value.name for value in proto.graph.input))
+    if missing:
+        raise InputError(f"{label} uses tensor {min(missing)!r}, which nothing defines. Export the model again.")
     proto.graph.ClearField("node")
     proto.graph.node.extend(reversed(kept))
     compact = ModelProto.FromString(proto.SerializeToString())  # protobuf frees cleared fields only with their message
@@ -88,7 +97,8 @@ def save_model(model: Model, path: Path) -> list[Path]:
     proto, data_path = model.skeleton(), path.with_name(f"{path.name}.data")
     with atomic_file(data_path) as stream:
         for tensor in proto.graph.initializer:
-            if not is_inline(array := model.weights[tensor.name]):
+            array = model.weights[tensor.name]
+            if not is_inline(array):
                 stream.write(bytes(-stream.tell() % PAGE_BYTES))
                 tensor.ClearField("external_data")
                 for key, value in (("location", data_path.name), ("offset", stream.tell()), ("length", array.nbytes)):
@@ -102,10 +112,13 @@ def save_model(model: Model, path: Path) -> list[Path]:
 def external_data(path: Path) -> dict[str, Path]:
     """Returns the files that hold an ONNX file's external tensors, by the location that it gives."""
     proto = _parse(path)
-    graphs = [proto.graph, *(GraphProto(node=function.node) for function in proto.functions)]
-    tensors = (tensor for graph in graphs for tensor in _nested_tensors(graph))
-    external = (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
-    locations = {entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"}
+    tensors = _nested_tensors(proto.graph)
+    for function in proto.functions:
+        tensors += _nested_tensors(GraphProto(node=function.node))
+    locations: set[str] = set()
+    for tensor in tensors:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            locations.update(entry.value for entry in tensor.external_data if entry.key == "location")
     return {location: _external_path(location, path.parent, str(path)) for location in sorted(locations)}
 
 
@@ -161,17 +174,18 @@ def _external_path(location: str, folder: Path, label: str) -> Path:
 
 def _inline_functions(proto: ModelProto) -> ModelProto:
     inlined = inliner.inline_local_functions(proto, convert_version=True)
-    domains = {node.domain for graph in all_graphs(inlined.graph) for node in graph.node} | set(STANDARD_DOMAINS)
+    domains = {node.domain for node in all_nodes(inlined.graph)} | set(STANDARD_DOMAINS)
     used = [entry for entry in inlined.opset_import if entry.domain in domains]
     inlined.ClearField("opset_import")
     inlined.opset_import.extend(used)
     return inlined
 
 
-def _nested_tensors(main: GraphProto) -> Iterator[TensorProto]:
+def _nested_tensors(main: GraphProto) -> list[TensorProto]:
+    tensors: list[TensorProto] = []
     for graph in all_graphs(main):
-        yield from graph.initializer
-        yield from (attr.t for node in graph.node for attr in node.attribute if attr.HasField("t"))
+        tensors += tensors_of(graph)
+    return tensors
 
 
 def _lift_constants(graph: GraphProto) -> Arrays:
@@ -179,20 +193,18 @@ def _lift_constants(graph: GraphProto) -> Arrays:
     lifted, kept = {}, []
     outputs = {value.name for value in graph.output}
     for node in graph.node:
-        attr = node.attribute[0] if node.op_type == "Constant" and node.output[0] not in outputs else None
-        if attr is not None and attr.name == "value":
-            lifted[node.output[0]] = numpy_helper.to_array(attr.t)
-        elif attr is not None and attr.name in CONSTANT_TYPES:
-            lifted[node.output[0]] = np.array(helper.get_attribute_value(attr), CONSTANT_TYPES[attr.name])
-        else:
+        value = constant_value(node)
+        if value is None or node.output[0] in outputs:
             kept.append(node)
+        else:
+            lifted[node.output[0]] = value
     graph.ClearField("node")
     graph.node.extend(kept)
     return lifted
 
 
 def _name_nodes(main: GraphProto) -> None:
-    nodes = [node for graph in all_graphs(main) for node in graph.node]
+    nodes = all_nodes(main)
     taken, seen = {node.name for node in nodes}, {""}
     for node in nodes:
         if node.name in seen:

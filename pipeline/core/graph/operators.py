@@ -106,7 +106,9 @@ RUNTIME_DOMAINS = (*STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft")
 
 def is_plugin(node: NodeProto) -> bool:
     """Whether only a TensorRT plugin implements the node's operator."""
-    return node.domain not in RUNTIME_DOMAINS or (node.domain in STANDARD_DOMAINS and not onnx.defs.has(node.op_type))
+    if node.domain in STANDARD_DOMAINS:
+        return not onnx.defs.has(node.op_type)
+    return node.domain not in RUNTIME_DOMAINS
 
 
 def is_qdq(node: NodeProto) -> bool:
@@ -132,6 +134,11 @@ def weight_axis(layer: NodeProto, port: int, rank: int) -> int:
 def interpolates(node: NodeProto) -> bool:
     """Whether the node is a Resize that computes new values. The nearest mode only copies them."""
     return node.op_type == "Resize" and attribute(node, "mode", "nearest") != "nearest"
+
+
+def extrapolates(node: NodeProto) -> bool:
+    """Whether the node is a Resize that fills with a constant, which carries no factor and no offset."""
+    return node.op_type == "Resize" and attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
 
 
 def data_inputs(node: NodeProto) -> list[str]:

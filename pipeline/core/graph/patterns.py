@@ -19,12 +19,16 @@ def matching_nodes(model: Model, pattern: str, option: str) -> list[str]:
 def matching(names: Iterable[str], pattern: str, option: str, subject: str) -> list[str]:
     """Returns the names that equal the pattern or match it as a glob. No match is an error, with a suggestion."""
     listed = list(names)
-    found = [pattern] if pattern in listed else [name for name in listed if fnmatchcase(name, pattern)]
+    if pattern in listed:
+        return [pattern]
+    found = [name for name in listed if fnmatchcase(name, pattern)]
     if found:
         return found
-    is_substring = any(pattern in name for name in listed)
-    close = [f"*{pattern}*"] if is_substring else difflib.get_close_matches(pattern, listed, 1)
-    advice = f"Did you mean {close[0]!r}?" if close else "`explain` lists the names; * matches any text."
+    advice = "`explain` lists the names; * matches any text."
+    if any(pattern in name for name in listed):
+        advice = f"Did you mean {f'*{pattern}*'!r}?"
+    elif close := difflib.get_close_matches(pattern, listed, 1):
+        advice = f"Did you mean {close[0]!r}?"
     raise InputError(f"{option} {pattern!r} matches no {subject}. {advice}")
 
 

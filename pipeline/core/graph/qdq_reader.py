@@ -7,10 +7,10 @@ from functools import cache, cached_property
 
 import numpy as np
 import onnx
-from onnx import GraphProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, helper
 
-from pipeline.core.graph.model import Model, Specs, TensorSpec
-from pipeline.core.graph.nodes import attribute, optional_input, reads, subgraphs
+from pipeline.core.graph.model import Model, Specs, TensorSpec, declared_specs
+from pipeline.core.graph.nodes import attribute, initializers_of, optional_input, reads, subgraphs
 from pipeline.core.graph.operators import DATA_MOVEMENT_OPS, DQ, IDENTITY_OPS, TYPE_RANGES, Q, weight_axis
 from pipeline.core.graph.traversal import computed_from_constants
 
@@ -92,19 +92,20 @@ class QdqReader:
         self.nodes, self.opset, self.parent = list(graph.node), opset, parent
         self.outputs = {value.name for value in graph.output}
         self.specs, self._values = specs, dict[str, np.ndarray | None](constants)
-        self._producer = {name: node for node in self.nodes for name in node.output if name}
-        self._defined = {*constants, *self._producer, *(value.name for value in graph.input)}
+        self._producer: dict[str, NodeProto] = {}
         self._readers: dict[str, list[NodeProto]] = defaultdict(list)
         self._origins: dict[str, Origin | None] = {}
         self._parameters: dict[str, QdqParameters] = {}
         for node in self.nodes:
+            for name in filter(None, node.output[:]):
+                self._producer[name] = node
             for name in dict.fromkeys(reads(node)):
                 self._readers[name].append(node)
-        captured = [name for name in self._readers if name not in self._defined]
-        outer_constants = [name for name in captured if parent and parent.is_constant(name)]
-        self._constant_names = computed_from_constants(
-            self.nodes, [*constants, *outer_constants], blocks=lambda _: False
-        )
+        self._defined = {*constants, *self._producer, *(value.name for value in graph.input)}
+        known = list(constants)
+        if parent:
+            known += filter(parent.is_constant, self._readers.keys() - self._defined)
+        self._constant_names = computed_from_constants(self.nodes, known)
         for node in self.nodes:
             if node.op_type == "Concat":  # in topological order, so that a long chain of them needs no deep recursion
                 self.origin(node.output[0])
@@ -113,18 +114,17 @@ class QdqReader:
     def of(cls, model: Model, specs: Specs | None = None) -> "QdqReader":
         """Returns the reader of the model's main graph."""
         graph = model.proto.graph
-        if any(True for node in model.nodes for _ in subgraphs(node)):
+        if any(map(subgraphs, model.nodes)):
             graph = _with_inner_types(model)
         return cls(graph, model.weights, model.specs if specs is None else specs, model.opset, None)
 
     def with_nested(self) -> Iterator["QdqReader"]:
         """Yields this reader, and one for every nested graph."""
         yield self
-        for graph in (graph for node in self.nodes for graph in subgraphs(node)):
-            constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-            specs = {value.name: TensorSpec.of(value) for value in (*graph.value_info, *graph.output, *graph.input)}
-            specs.update((name, TensorSpec(name, array.dtype, array.shape)) for name, array in constants.items())
-            yield from QdqReader(graph, constants, specs, self.opset, self).with_nested()
+        for node in self.nodes:
+            for graph in subgraphs(node):
+                constants = initializers_of(graph)
+                yield from QdqReader(graph, constants, declared_specs(graph, constants), self.opset, self).with_nested()
 
     def scope_of(self, tensor: str) -> "QdqReader":
         """Returns the reader of the graph that defines the tensor."""
@@ -161,7 +161,7 @@ class QdqReader:
     def parameters(self, node: NodeProto) -> QdqParameters:
         """Returns the parameters of a Q or DQ node."""
         if node.output[0] not in self._parameters:
-            zero = self.value(optional_input(node, 2)) if optional_input(node, 2) else None
+            zero = self.value(optional_input(node, 2))
             self._parameters[node.output[0]] = QdqParameters(
                 self.value(optional_input(node, 1)),
                 zero,
@@ -189,23 +189,22 @@ class QdqReader:
 
     def _find_origin(self, tensor: str) -> Origin | None:
         node, moves = self.trace_data_movement(tensor)
-        if node is not None and node.op_type == "Concat" and (first := self.origin(node.input[0])):
-            parts = map(self.origin, node.input[1:])
-            agreed = all(part and part.parameters.matches(first.parameters) for part in parts)
-            return replace(first, axis=None, direct=False) if agreed else None
+        if node is not None and node.op_type == "Concat":
+            return self._common_origin(node)
         if node is None or node.op_type != DQ:
             return None
         scope = self.scope_of(node.output[0])
-        found, shape = scope.parameters(node), scope.spec(node.input[0]).shape
-        axis = found.axis % len(shape) if found.per_channel and shape else None
-        if axis is not None and shape and isinstance(shape[axis], int) and shape[axis] != found.scales.size:
-            axis = None
-        for move in reversed(moves):
-            if axis is not None and shape and move.op_type == "Transpose":
-                axis = list(attribute(move, "perm", range(len(shape) - 1, -1, -1))).index(axis)
-            elif move.op_type not in IDENTITY_OPS:
-                axis = None
-        return Origin(node, scope, found, axis, not moves)
+        parameters = scope.parameters(node)
+        return Origin(node, scope, parameters, _axis_behind(moves, parameters, scope.spec(node.input[0])), not moves)
+
+    def _common_origin(self, concat: NodeProto) -> Origin | None:
+        first = self.origin(concat.input[0])
+        if first is None:
+            return None
+        for part in map(self.origin, concat.input[1:]):
+            if part is None or not part.parameters.matches(first.parameters):
+                return None
+        return replace(first, axis=None, direct=False)
 
     def is_dequantized(self, tensor: str) -> bool:
         """Whether the tensor is the direct output of a DQ."""
@@ -266,6 +265,21 @@ class QdqReader:
         except (RuntimeError, TypeError, ValueError):  # an unsupported operator leaves the value unknown
             return None
         return np.asarray(next(iter(results)))
+
+
+def _axis_behind(moves: list[NodeProto], parameters: QdqParameters, codes: TensorSpec) -> int | None:
+    """Returns the axis of a DQ's per-channel scales behind the nodes that move its values, given last first."""
+    if not parameters.per_channel or not codes.rank:
+        return None
+    axis = parameters.axis % codes.rank
+    if codes.size(axis) not in (0, parameters.scales.size):
+        return None
+    for move in reversed(moves):
+        if move.op_type == "Transpose":
+            axis = list(attribute(move, "perm", reversed(range(codes.rank)))).index(axis)
+        elif move.op_type not in IDENTITY_OPS:
+            return None
+    return axis
 
 
 @cache

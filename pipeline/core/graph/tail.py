@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from onnx import NodeProto
 
 from pipeline.core.graph.model import Model, Specs
-from pipeline.core.graph.nodes import reads
+from pipeline.core.graph.nodes import outputs_of, reads
 from pipeline.core.graph.operators import LAYOUT_OPS, QDQ_OPS, SCORE_OPS, SELECTION_OPS, WEIGHTED_OPS, is_plugin
 from pipeline.core.graph.traversal import constant_tensors, downstream, producer_chain, upstream, value_reads
 
@@ -28,21 +28,24 @@ class Tail:
 
 def find_tail(model: Model, specs: Specs) -> Tail:
     """Returns the model's final layers and, if it is a detector, the decode nodes after them."""
-    constants = constant_tensors(model)
-    layers = {
-        node.name
-        for node in model.nodes
-        if node.op_type in WEIGHTED_OPS
-        and sum(name in constants for name in node.input[:2]) == 1
-        and not _takes_expectation(model, node, specs)
-    }
-    layer_inputs = (name for layer in layers for name in reads(model.node[layer]))
+    constants, layers, layer_inputs = constant_tensors(model), set(), []
+    for node in model.nodes_of(*WEIGHTED_OPS):
+        has_weight = sum(name in constants for name in node.input[:2]) == 1
+        if has_weight and not _takes_expectation(model, node, specs):
+            layers.add(node.name)
+            layer_inputs += reads(node)
     feeding = upstream(model.nodes, layer_inputs, value_reads)
-    terminal = [node for node in model.nodes if feeding.isdisjoint(node.output)]
-    final = frozenset(node.name for node in terminal if node.name in layers)
-    candidates = [node for node in terminal if node.name not in layers]
-    after_final = downstream(candidates, (name for layer in final for name in model.node[layer].output))
-    tail = [node for node in candidates if not after_final.isdisjoint(node.output)]
+    final_nodes, others = [], []
+    for node in model.nodes:
+        if not feeding.isdisjoint(node.output):
+            continue
+        if node.name in layers:
+            final_nodes.append(node)
+        else:
+            others.append(node)
+    after_final = downstream(others, outputs_of(final_nodes))
+    tail = [node for node in others if not after_final.isdisjoint(node.output)]
+    final = frozenset(node.name for node in final_nodes)
     if final == layers or not _decodes(tail, specs):
         return Tail(frozenset(), frozenset(), final)
     return Tail(frozenset(node.name for node in tail), final, final)

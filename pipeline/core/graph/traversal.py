@@ -41,7 +41,7 @@ def upstream(nodes: Sequence[NodeProto], tensors: Iterable[str], edges: Edges = 
     """Returns the given tensors and every tensor that they depend on."""
     found = set(tensors)
     for node in reversed(nodes):
-        if not found.isdisjoint(node.output):
+        if not found.isdisjoint(node.output[:]):
             found.update(edges(node))
     return found
 
@@ -49,8 +49,9 @@ def upstream(nodes: Sequence[NodeProto], tensors: Iterable[str], edges: Edges = 
 def producer_chain(model: Model, tensor: str, through: Container[str]) -> list[str]:
     """Returns the tensor, then the first input of each producer for as long as its operator is in `through`."""
     chain = [tensor]
-    while (node := model.producer.get(chain[-1])) is not None and node.op_type in through:
-        chain.append(node.input[0])
+    while tensor in model.producer and model.producer[tensor].op_type in through:
+        tensor = model.producer[tensor].input[0]
+        chain.append(tensor)
     return chain
 
 
@@ -61,21 +62,18 @@ def value_reads(node: NodeProto) -> list[str]:
 
 def input_dependent(model: Model, edges: Edges = reads) -> set[str]:
     """Returns the model's inputs and every tensor that depends on them."""
-    return downstream(model.nodes, (spec.name for spec in model.inputs), edges=edges)
+    return downstream(model.nodes, model.input_names, edges=edges)
 
 
-def computed_from_constants(nodes: Sequence[NodeProto], constants: Iterable[str], blocks: NodeTest) -> set[str]:
+def computed_from_constants(
+    nodes: Sequence[NodeProto], constants: Iterable[str], blocks: NodeTest | None = None
+) -> set[str]:
     """Returns the constants and what is computed from them alone, except through random and `blocks` nodes."""
-
-    def is_foldable(node: NodeProto) -> bool:
-        return node.op_type not in RANDOM_OPS and not blocks(node)
-
-    return derived_only_from(
-        nodes,
-        constants,
-        starts=lambda node: not reads(node) and is_foldable(node),
-        edges=lambda node: reads(node) if is_foldable(node) else (),
-    )
+    found = set(constants)
+    for node in nodes:
+        if found.issuperset(reads(node)) and node.op_type not in RANDOM_OPS and not (blocks and blocks(node)):
+            found.update(filter(None, node.output))
+    return found
 
 
 def constant_tensors(model: Model) -> set[str]:

@@ -1,6 +1,7 @@
 """Repairs for the linter's findings. Each says whether the model computes something else afterwards."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +13,9 @@ from pipeline.core.graph.nodes import optional_input
 from pipeline.core.graph.operators import DQ, WEIGHTED_OPS, Q, is_qdq
 from pipeline.core.graph.qdq_reader import QdqReader
 from pipeline.core.target import Scheme, Target
-from pipeline.qdq.grid import weight_grid
-from pipeline.qdq.lint.rules import decode_nodes, lint, mixed_quantizers, needed_opset
+from pipeline.core.wording import listed
+from pipeline.qdq.grid import along, weight_grid
+from pipeline.qdq.lint.rules import Finding, decode_nodes, lint, mixed_quantizers, needed_opset
 from pipeline.qdq.prepare.opset import raise_opset
 from pipeline.qdq.read.bypass import Clamps, bypass
 from pipeline.qdq.read.trained import constant_values, fold_nodes
@@ -31,7 +33,7 @@ class Change:
     changes_arithmetic: bool
 
     def __str__(self) -> str:
-        where = repr(self.nodes[0]) + (f" and {len(self.nodes) - 1} more" if len(self.nodes) > 1 else "")
+        where = listed([repr(name) for name in self.nodes], 1)
         effect = "This changes the arithmetic." if self.changes_arithmetic else "The arithmetic is the same."
         return f"fixed [{self.rule}] {where}: {self.what} {effect}"
 
@@ -44,22 +46,30 @@ Repair = Callable[[Editor, QdqReader, list[NodeProto]], dict[str, RepairEffect]]
 def repair(model: Model, target: Target | None = None) -> tuple[Model, list[Change]]:
     """Returns the model with its fixable findings repaired, and the changes that were made."""
     changes, findings = [], lint(model, target=target)
-    if opset_nodes := [finding.node for finding in findings if finding.rule == "opset" and finding.fixable]:
+    opset_nodes = _fixable_nodes(findings, "opset")
+    if opset_nodes:
         qdq = QdqReader.of(model)
         model = raise_opset(model, max(needed_opset(qdq, model.node[name]) for name in opset_nodes))
         changes.append(Change("opset", opset_nodes, f"Raised the model's opset to {model.opset}.", False))
         findings = lint(model, target=target)
     for rule, apply in REPAIRS.items():
-        names = dict.fromkeys(finding.node for finding in findings if finding.rule == rule and finding.fixable)
+        names = _fixable_nodes(findings, rule)
         if not names:
             continue
         editor = Editor(model)
         outcomes = apply(editor, QdqReader.of(model), [model.node[name] for name in names])
-        for outcome in dict.fromkeys(outcomes.values()):
-            changes.append(Change(rule, [name for name, own in outcomes.items() if own == outcome], *outcome))
+        by_effect = defaultdict(list)
+        for name, effect in outcomes.items():
+            by_effect[effect].append(name)
+        for effect, nodes in by_effect.items():
+            changes.append(Change(rule, nodes, *effect))
         model = editor.finish()
         findings = lint(model, target=target)
     return model, changes
+
+
+def _fixable_nodes(findings: list[Finding], rule: str) -> list[str]:
+    return list(dict.fromkeys(finding.node for finding in findings if finding.rule == rule and finding.fixable))
 
 
 def _pair(qdq: QdqReader, node: NodeProto) -> list[NodeProto]:
@@ -91,9 +101,8 @@ def _find_axes(editor: Editor, qdq: QdqReader, nodes: list[NodeProto]) -> dict[s
     for node in nodes:
         shape = qdq.spec(node.input[0]).shape or ()
         editor.nodes[node.name].attrs["axis"] = shape.index(qdq.parameters(node).scales.size)
-    return {
-        node.name: ("Set `axis` to the only axis with as many channels as there are scales.", False) for node in nodes
-    }
+    what = "Set `axis` to the only axis with as many channels as there are scales."
+    return {node.name: (what, False) for node in nodes}
 
 
 def _add_zero_points(editor: Editor, qdq: QdqReader, nodes: list[NodeProto]) -> dict[str, RepairEffect]:
@@ -101,9 +110,10 @@ def _add_zero_points(editor: Editor, qdq: QdqReader, nodes: list[NodeProto]) -> 
     for node in nodes:
         params = qdq.parameters(node)
         _set_parameters(editor, qdq, node, params.scales)
-        unsigned = params.codes == "uint8"
-        what = "Added an INT8 zero point" + (", as TensorRT assumes; ONNX Runtime assumed UINT8." if unsigned else ".")
-        outcomes[node.name] = what, unsigned
+        if params.codes == "uint8":
+            outcomes[node.name] = "Added an INT8 zero point, as TensorRT assumes; ONNX Runtime assumed UINT8.", True
+        else:
+            outcomes[node.name] = "Added an INT8 zero point.", False
     return outcomes
 
 
@@ -113,9 +123,8 @@ def _unquantize_tail(editor: Editor, qdq: QdqReader, _: list[NodeProto]) -> dict
     decode = decode_nodes(model, qdq) | set(mixed_quantizers(model, qdq))
     tail = [node for node in model.nodes if node.name in decode]
     quantizers = {node.name: node for node in tail if node.op_type == Q and qdq.is_closed_pair(node)}
-    operands = (qdq.origin(name) for node in tail if not is_qdq(node) for name in node.input if qdq.is_constant(name))
     stored = {}
-    for dequantize in (origin.node for origin in operands if origin):
+    for dequantize in _constant_dequantizers(qdq, tail):
         readers = qdq.readers(dequantize.output[0])
         if any(reader.op_type in WEIGHTED_OPS and reader.name not in decode for reader in readers):
             continue
@@ -129,6 +138,14 @@ def _unquantize_tail(editor: Editor, qdq: QdqReader, _: list[NodeProto]) -> dict
         "Stored the tail's constants as float. The file holds them rounded: quantize the float model to do better."
     )
     return dict.fromkeys(quantizers, ("Removed the Q/DQ.", True)) | dict.fromkeys(stored, (rounded, False))
+
+
+def _constant_dequantizers(qdq: QdqReader, nodes: list[NodeProto]) -> Iterator[NodeProto]:
+    """Yields the DQs of the constants that these nodes compute with."""
+    for node in nodes:
+        for name in node.input:
+            if not is_qdq(node) and qdq.is_constant(name) and (origin := qdq.origin(name)):
+                yield origin.node
 
 
 def _float_biases(editor: Editor, _: QdqReader, nodes: list[NodeProto]) -> dict[str, RepairEffect]:
@@ -169,14 +186,18 @@ def _is_stored(qdq: QdqReader, node: NodeProto) -> bool:
 def _requantize_codes(editor: Editor, qdq: QdqReader, node: NodeProto, codes: np.ndarray, scale: np.ndarray) -> None:
     """Requantizes a DQ's stored codes to symmetric INT8 with the given scale."""
     params = qdq.parameters(node)
-    shape = [-1 if params.per_channel and axis == params.axis % codes.ndim else 1 for axis in range(codes.ndim)]
+    shape = along(params.axis % codes.ndim, codes.ndim) if params.per_channel else []
     requantized = np.rint((codes - params.zeros.reshape(shape)) * (params.scales / scale).reshape(shape))
-    editor.set_input(node.name, 0, editor.constant(f"{node.name}_codes", requantized.astype(np.int8)))
+    editor.set_input(node.name, 0, editor.constant(f"{node.name}_codes", np.asarray(requantized, np.int8)))
 
 
 def _make_scalar(editor: Editor, qdq: QdqReader, layers: list[NodeProto]) -> dict[str, RepairEffect]:
-    origins = (qdq.origin(name) for layer in layers for name in layer.input[:2] if not qdq.is_constant(name))
-    for member in (member for origin in origins if origin for member in _pair(qdq, origin.node)):
+    members = []
+    for layer in layers:
+        for name in layer.input[:2]:
+            if not qdq.is_constant(name) and (origin := qdq.origin(name)):
+                members += _pair(qdq, origin.node)
+    for member in members:
         for port in (1, 2):
             values = qdq.value(optional_input(member, port))
             if values is not None and values.ndim and values.size == 1:

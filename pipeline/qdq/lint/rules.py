@@ -9,7 +9,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from pipeline.core.graph.model import Model, Specs
-from pipeline.core.graph.nodes import all_graphs, optional_input
+from pipeline.core.graph.nodes import all_nodes, optional_input
 from pipeline.core.graph.operators import (
     DQ,
     MANY_INPUT_OPS,
@@ -115,8 +115,8 @@ def lint(model: Model, specs: Specs | None = None, target: Target | None = None)
     for qdq in main.with_nested():
         for node in qdq.nodes:
             for check in checks[_role(qdq, node)]:
-                # Repairs apply to the main graph only.
-                findings += (each if qdq is main else replace(each, fixable=False) for each in check(qdq, node))
+                for finding in check(qdq, node):
+                    findings.append(finding if qdq is main else replace(finding, fixable=False))  # no repair goes there
     findings += tail_findings(model, main, outputs_expected=runtime != "tensorrt")
     if runtime in TENSORRT:
         findings += _fixed_reshapes(model, main)
@@ -125,7 +125,7 @@ def lint(model: Model, specs: Specs | None = None, target: Target | None = None)
 
 def name_findings(graph: GraphProto) -> list[Finding]:
     """Returns a finding for each duplicate node name. Pass the file's own graph: loading renames such nodes."""
-    nodes = [node for inner in all_graphs(graph) for node in inner.node if node.name]
+    nodes = [node for node in all_nodes(graph) if node.name]
     quantizers = Counter(node.name for node in nodes if is_qdq(node))
     findings = []
     for name, count in Counter(node.name for node in nodes).items():
@@ -197,12 +197,14 @@ def needed_opset(qdq: QdqReader, node: NodeProto) -> int:
 
 
 def _opset(qdq: QdqReader, node: NodeProto) -> FindingStream:
-    if not node.domain and (needed := needed_opset(qdq, node)) > qdq.opset:
+    needed = needed_opset(qdq, node)
+    if not node.domain and needed > qdq.opset:
         yield error("opset", node.name, f"Its form needs opset {needed}, and the model has {qdq.opset}.", True)
 
 
 def _float_inputs(qdq: QdqReader, node: NodeProto) -> FindingStream:
-    if node.op_type == Q and (kind := qdq.type_name(node.input[0])) not in ("", *FLOAT_TYPES):
+    kind = qdq.type_name(node.input[0])
+    if node.op_type == Q and kind not in ("", *FLOAT_TYPES):
         yield error("integer-input", node.name, f"It quantizes {node.input[0]!r}, a tensor of {kind}.")
 
 
@@ -215,7 +217,12 @@ def _operand_types(qdq: QdqReader, node: NodeProto) -> FindingStream:
 
 
 def _quantized_operands(qdq: QdqReader, node: NodeProto) -> dict[int, Origin]:
-    return {port: origin for port, name in enumerate(node.input[:2]) if (origin := qdq.origin(name))}
+    operands = {}
+    for port, name in enumerate(node.input[:2]):
+        origin = qdq.origin(name)
+        if origin:
+            operands[port] = origin
+    return operands
 
 
 def _weight_axes(qdq: QdqReader, node: NodeProto) -> FindingStream:
@@ -229,9 +236,11 @@ def _weight_axes(qdq: QdqReader, node: NodeProto) -> FindingStream:
 
 
 def _constant_parameters(qdq: QdqReader, node: NodeProto) -> FindingStream:
-    if dynamic := [name for name in node.input[1:] if name and not qdq.is_constant(name)]:
-        message = f"{dynamic[0]!r} is known only at run time, which crashes the builder."
-        yield error("scale-not-constant", node.name, message)
+    for name in node.input[1:]:
+        if name and not qdq.is_constant(name):
+            message = f"{name!r} is known only at run time, which crashes the builder."
+            yield error("scale-not-constant", node.name, message)
+            return
 
 
 def _code_types(qdq: QdqReader, node: NodeProto) -> FindingStream:
@@ -293,9 +302,12 @@ def _half_quantized(qdq: QdqReader, node: NodeProto) -> FindingStream:
 
 def _across_subgraphs(qdq: QdqReader, node: NodeProto) -> FindingStream:
     operands = _quantized_operands(qdq, node)
-    outside = (origin.qdq is not qdq and not qdq.is_constant(node.input[port]) for port, origin in operands.items())
-    if len(operands) == 2 and any(outside):
-        yield error("across-subgraph", node.name, "Its input's Q/DQ is outside its subgraph, so it runs in float.")
+    if len(operands) != 2:
+        return
+    for port, origin in operands.items():
+        if origin.qdq is not qdq and not qdq.is_constant(node.input[port]):
+            yield error("across-subgraph", node.name, "Its input's Q/DQ is outside its subgraph, so it runs in float.")
+            return
 
 
 def _transposed_convs(qdq: QdqReader, node: NodeProto) -> FindingStream:
@@ -310,9 +322,9 @@ def _lone_fp32_layers(qdq: QdqReader, node: NodeProto) -> FindingStream:
         return
     before = [qdq.producer(name) for name in node.input[:2] if not qdq.is_constant(name)]
     after = qdq.readers(node.output[0])
-    widened = all(cast and cast.op_type == "Cast" and qdq.type_name(cast.input[0]) == "float16" for cast in before)
-    narrowed = all(cast.op_type == "Cast" and qdq.type_name(cast.output[0]) == "float16" for cast in after)
-    if before and widened and narrowed and node.output[0] not in qdq.outputs:
+    from_fp16 = all(cast and cast.op_type == "Cast" and qdq.type_name(cast.input[0]) == "float16" for cast in before)
+    to_fp16 = all(cast.op_type == "Cast" and qdq.type_name(cast.output[0]) == "float16" for cast in after)
+    if before and from_fp16 and to_fp16 and node.output[0] not in qdq.outputs:
         message = "It is alone in FP32 between FP16 Casts, so TensorRT-RTX computes it, weights included, in FP16."
         yield error("fp32-island", node.name, message)
 
@@ -324,25 +336,24 @@ def _operators(qdq: QdqReader, node: NodeProto) -> FindingStream:
         yield warning("plugin", node.name, f"{node.op_type!r} is not a standard operator, so it needs a plugin.")
     elif node.op_type in NOT_IN_RTX:
         yield warning("rtx-operator", node.name, f"TensorRT-RTX cannot build {node.op_type}.")
-    elif node.op_type == "TopK" and (k := qdq.value(optional_input(node, 1))) is not None and k.max() > LARGEST_TOPK:
-        yield warning("topk-limit", node.name, f"K is {k.max()}, and TensorRT-RTX allows {LARGEST_TOPK}.")
+    elif node.op_type == "TopK":
+        k = qdq.value(optional_input(node, 1))
+        if k is not None and k.max() > LARGEST_TOPK:
+            yield warning("topk-limit", node.name, f"K is {k.max()}, and TensorRT-RTX allows {LARGEST_TOPK}.")
 
 
 def _fixed_reshapes(model: Model, qdq: QdqReader) -> FindingStream:
-    if all(spec.static_shape is not None for spec in model.inputs):
+    open_axes: set[str] = set()
+    for spec in model.inputs:
+        open_axes.update(dim for dim in spec.shape or () if isinstance(dim, str))
+    if not open_axes:
         return
-    dynamic_dims = {dim for spec in model.inputs for dim in spec.shape or () if isinstance(dim, str)}
-    for node in (node for node in model.nodes if node.op_type == "Reshape"):
+    for node in model.nodes_of("Reshape"):
         shape = qdq.value(optional_input(node, 1))
-        if (
-            shape is not None
-            and (shape > 0).all()
-            and dynamic_dims.intersection(model.specs[node.input[0]].shape or ())
-        ):
-            message = (
-                f"It fixes a dynamic tensor at shape {shape.tolist()}: the engine builds, and fails at other sizes."
-            )
-            yield warning("fixed-reshape", node.name, message)
+        if shape is None or not (shape > 0).all() or open_axes.isdisjoint(model.specs[node.input[0]].shape or ()):
+            continue
+        message = f"It fixes a dynamic tensor at shape {shape.tolist()}: the engine builds, and fails at other sizes."
+        yield warning("fixed-reshape", node.name, message)
 
 
 def tail_findings(model: Model, qdq: QdqReader, outputs_expected: bool) -> Iterator[Finding]:
@@ -360,8 +371,8 @@ def tail_findings(model: Model, qdq: QdqReader, outputs_expected: bool) -> Itera
         yield error("mixed-concat", concat, message, qdq.is_closed_pair(model.node[quantize]))
     decoded = _decoded_tensors(model, decode)
     copied_to_outputs = upstream(model.nodes, model.output_names, _pass_through_inputs)
-    for node in model.nodes:
-        if node.op_type != Q or node.name not in decode or node.name in mixed:
+    for node in model.nodes_of(Q):
+        if node.name not in decode or node.name in mixed:
             continue
         fixable = qdq.is_closed_pair(node)
         coarse = qdq.parameters(node).scales.max(initial=0) > MAX_BOX_OFFSET_STEP
@@ -391,17 +402,17 @@ def mixed_quantizers(model: Model, qdq: QdqReader) -> dict[str, str]:
 
     def first_concat(tensor: str) -> str:
         node = model.producer[tensor]
-        while earlier := [name for name in _pass_through_inputs(node) if name in mixed]:
-            node = model.producer[earlier[0]]
+        while not mixed.isdisjoint(_pass_through_inputs(node)):
+            node = model.producer[next(name for name in _pass_through_inputs(node) if name in mixed)]
         return node.name
 
     copied_to_outputs = upstream(model.nodes, model.output_names, _pass_through_inputs)
-    return {
-        node.name: first_concat(node.input[0])
-        for node in model.nodes
-        if node.op_type == Q and node.input[0] in mixed and node.output[0] in copied_to_outputs
-        if qdq.parameters(node).scales.max(initial=0) > MAX_SCORE_STEP
-    }
+    found = {}
+    for node in model.nodes_of(Q):
+        is_at_output = node.input[0] in mixed and node.output[0] in copied_to_outputs
+        if is_at_output and qdq.parameters(node).scales.max(initial=0) > MAX_SCORE_STEP:
+            found[node.name] = first_concat(node.input[0])
+    return found
 
 
 def _pass_through_inputs(node: NodeProto) -> list[str]:
@@ -414,15 +425,11 @@ def _decoded_tensors(model: Model, decode: frozenset[str]) -> set[str]:
     tail = [node for node in model.nodes if node.name in decode]
     decoded = downstream(tail, starts=lambda node: node.op_type not in PASS_THROUGH_OPS, edges=_pass_through_inputs)
     # A MatMul's bias is an Add of its own, and still part of the last layer.
-    return decoded - {name for node in model.nodes if _is_bias(model, node, decode) for name in node.output}
-
-
-def _is_bias(model: Model, node: NodeProto, decode: frozenset[str]) -> bool:
-    """Whether the node is the bias Add of a MatMul outside the decode tail."""
-    sources = (model.producer.get(name) for name in node.input)
-    return node.op_type == "Add" and any(
-        source is not None and source.op_type == "MatMul" and source.name not in decode for source in sources
-    )
+    for add in model.nodes_of("Add"):
+        for source in map(model.producer.get, add.input):
+            if source and source.op_type == "MatMul" and source.name not in decode:
+                decoded.discard(add.output[0])
+    return decoded
 
 
 # Each check, with the runtimes that it is for (None: all) and the nodes that it looks at. The DLA takes its scales

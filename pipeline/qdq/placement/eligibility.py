@@ -53,14 +53,16 @@ class Eligibility:
 
     def is_activation(self, tensor: str) -> bool:
         """Whether the tensor is non-scalar float32 data, which can take Q/DQ."""
-        spec = self.specs[tensor] if tensor in self.data_tensors else None
-        return spec is not None and (spec.dtype is None or spec.dtype == "float32") and spec.shape != ()
+        if tensor not in self.data_tensors:
+            return False
+        spec = self.specs[tensor]
+        return (spec.dtype is None or spec.dtype == "float32") and spec.shape != ()
 
     def why_unquantizable(self, node: NodeProto) -> Reason | None:
         """Returns why the node cannot be quantized at all, or None if it can."""
         if node.domain not in STANDARD_DOMAINS or is_plugin(node):
             return "unknown", "unknown operator: left as it is"
-        if any(subgraphs(node)):
+        if subgraphs(node):
             return "control", "control flow: it stays float"
         if node.op_type in RECURRENT_OPS:
             return "recurrent", "recurrent: error builds up from step to step (see --decompose-rnn)"
@@ -87,10 +89,12 @@ class Eligibility:
     @cached_property
     def excluded_layers(self) -> Mapping[str, Reason]:
         """The weighted nodes that could be quantized but are better left in float, each with the reason."""
-        eligible = [
-            node for node in self.model.nodes if node.op_type in WEIGHTED_OPS and not self.why_unquantizable(node)
-        ]
-        found = {node.name: reason for node in eligible if (reason := self._why_attention_stays_float(node))}
+        eligible = [node for node in self.model.nodes_of(*WEIGHTED_OPS) if not self.why_unquantizable(node)]
+        found = {}
+        for node in eligible:
+            reason = self._why_attention_stays_float(node)
+            if reason:
+                found[node.name] = reason
         final = [node for node in eligible if node.name in self.tail.final_layers]
         if self.tail.last_layers or self._share(final) <= FINAL_LAYERS_SHARE:
             for node in final:
@@ -123,9 +127,8 @@ class Eligibility:
             return None
         if not self.options.quantize_attention:
             return "attention", "attention core: a MatMul of two activations (see --quantize-attention)"
-        shape, limit = self.specs[node.input[0]].shape or (0,), self.target.max_attention_length
-        length = max(dim if isinstance(dim, int) else 0 for dim in shape[-2:])
-        if length > limit:
+        operand, limit = self.specs[node.input[0]], self.target.max_attention_length
+        if max(operand.size(-2), operand.size(-1)) > limit:
             return "attention", f"attention over more than {limit} positions has no fused kernel"
         return None
 

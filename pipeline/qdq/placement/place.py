@@ -29,7 +29,6 @@ from pipeline.qdq.fusion import Dataflow
 from pipeline.qdq.placement.eligibility import Eligibility
 from pipeline.qdq.prepare.rewrites import Prepared
 
-FLOAT_REASONS = {"normalization: stays float": SAMPLE_NORMS, "Softmax: stays float": SOFTMAX_OPS}
 USER: Reason = ("user", "kept in FP32 on request")
 
 
@@ -60,7 +59,11 @@ class _Placer:
         self.rules, self.model, self.target, self.options = rules, rules.model, rules.target, rules.options
         self.plan = Plan(model_digest="", target=self.target, goal=goal, rewrites=list(prepared.rewrites), nodes={})
         self.flow = Dataflow(self.model)
-        self.unquantizable = {node.name: why for node in self.model.nodes if (why := rules.why_unquantizable(node))}
+        self.unquantizable: dict[str, Reason] = {}
+        for node in self.model.nodes:
+            reason = rules.why_unquantizable(node)
+            if reason:
+                self.unquantizable[node.name] = reason
         self.unquantizable.update(prepared.kept_float)
         self.group_end: dict[str, str] = {}  # a group's last tensor -> the group
         self.weights: dict[tuple[str, int], str] = {}  # layers that read one weight alike share its quantizer
@@ -69,17 +72,15 @@ class _Placer:
     def run(self) -> Plan:
         """Returns the plan."""
         self.plan.nodes = {node.name: self._unquantized(node) for node in self.model.nodes}
-        layers = [
-            node for node in self.model.nodes if node.op_type in WEIGHTED_OPS and node.name not in self.unquantizable
-        ]
-        for node in layers:
-            self._quantize_layer(node)
+        for node in self.model.nodes_of(*WEIGHTED_OPS):
+            if node.name not in self.unquantizable:
+                self._quantize_layer(node)
         depths = self._depths()
-        for node in self.model.nodes:
-            if node.op_type == "Add" and self._is_unassigned(node) and self.target.quantize_skips:
+        for node in self.model.nodes_of("Add"):
+            if self._is_unassigned(node) and self.target.quantize_skips:
                 self._quantize_skip(node, depths)
-        for node in self.model.nodes:
-            if node.op_type in self.target.other_ops and self._is_unassigned(node):
+        for node in self.model.nodes_of(*self.target.other_ops):
+            if self._is_unassigned(node):
                 self._quantize_inputs(node, "other", f"target {self.target.name} quantizes {node.op_type}")
         pinned, forced = self._user_choices()
         forced |= self.prepared.forced_layers
@@ -92,8 +93,11 @@ class _Placer:
         return self.plan
 
     def _unquantized(self, node: NodeProto) -> NodePlan:
-        float_reasons = (text for text, ops in FLOAT_REASONS.items() if node.op_type in ops)
-        float_reason = next(float_reasons, "no multiply-adds to gain from")
+        float_reason = "no multiply-adds to gain from"
+        if node.op_type in SAMPLE_NORMS:
+            float_reason = "normalization: stays float"
+        elif node.op_type in SOFTMAX_OPS:
+            float_reason = "Softmax: stays float"
         rule, reason = self.unquantizable.get(node.name, ("float", float_reason))
         entry = NodePlan(op=node.op_type, precision="fp32", rule=rule, reason=reason, macs=self.rules.macs[node.name])
         outputs = (self.rules.specs[name] for name in node.output if name)
@@ -131,13 +135,16 @@ class _Placer:
         entry = self.plan.nodes[node.name]
         entry.precision, entry.rule, entry.reason = self.plan.quantized_precision, rule, reason
         entry.group = group or node.name
-        for port in ports or self._data_ports(node):
+        for port in ports or range(len(self._data_inputs(node))):
             if self.rules.is_activation(node.input[port]):
                 self.edges[node.name, "inputs", port] = node.input[port]
         self.group_end[self._fuse_consumers(node, entry.group)] = entry.group
 
-    def _data_ports(self, node: NodeProto) -> range:
-        return range(len(node.input) if node.op_type in MANY_INPUT_OPS else 1)
+    def _data_inputs(self, node: NodeProto) -> list[str]:
+        return node.input[:] if node.op_type in MANY_INPUT_OPS else node.input[:1]
+
+    def _quantized_tensors(self) -> set[str]:
+        return {tensor for (name, _, _), tensor in self.edges.items() if self.plan.nodes[name].quantized}
 
     def _fuse_consumers(self, node: NodeProto, group: str) -> str:
         """Adds to the group the pointwise nodes that depend on this node alone, and returns their last tensor."""
@@ -177,16 +184,19 @@ class _Placer:
 
     def _ends_conv_group(self, tensor: str) -> bool:
         group = self.group_end.get(tensor)
-        ends_in_add = group is not None and self.plan.nodes[self.model.producer[tensor].name].rule == "skip"
-        is_conv = group is not None and self.plan.nodes[group].op == "Conv"
-        return is_conv and not ends_in_add and self.model.only_consumer(tensor) is not None
+        if group is None or self.plan.nodes[group].op != "Conv":
+            return False
+        ends_in_add = self.plan.nodes[self.model.producer[tensor].name].rule == "skip"
+        return not ends_in_add and self.model.only_consumer(tensor) is not None
 
     def _is_residual_stream(self, add: NodeProto) -> bool:
         return any(reader.op_type == "LayerNormalization" for reader in self.model.consumers(add.output[0]))
 
     def _user_choices(self) -> tuple[dict[str, Reason], set[str]]:
         """Returns the nodes that the recipe pins to FP32, and those that it forces to INT8. Later choices win."""
-        wanted = {name: "fp32" for each in self.options.fp32 for name in matching_nodes(self.model, each, "--fp32")}
+        wanted: dict[str, str] = {}
+        for pattern in self.options.fp32:
+            wanted.update(dict.fromkeys(matching_nodes(self.model, pattern, "--fp32"), "fp32"))
         for override in self.options.overrides:
             if override.precision:
                 wanted.update(dict.fromkeys(self._overridden_nodes(override), override.precision))
@@ -209,10 +219,9 @@ class _Placer:
         for node in self.model.nodes:
             entry = self.plan.nodes[node.name]
             inputs = [name for port, name in enumerate(node.input) if self._is_quantized_input(node, port)]
-            outputs = list(node.output) if self.target.quantize_outputs and entry.group else []
             if not tensors.isdisjoint(inputs):
                 found.append(node.name)
-            elif entry.group and not tensors.isdisjoint(outputs):
+            elif entry.group and self.target.quantize_outputs and not tensors.isdisjoint(node.output):
                 found.append(entry.group)
         return found
 
@@ -222,13 +231,14 @@ class _Placer:
     def _quantize_outputs(self) -> None:
         """Quantizes the output of each quantized group, and the data movement between them, as integer kernels need."""
         ends = {tensor for tensor, group in self.group_end.items() if self.plan.nodes[group].quantized}
-        quantized = {tensor for (name, _, _), tensor in self.edges.items() if self.plan.nodes[name].quantized}
+        quantized = self._quantized_tensors()
         for node in self.model.nodes:
             entry = self.plan.nodes[node.name]
-            inputs = [node.input[port] for port in self._data_ports(node)] if node.input else []
+            inputs = self._data_inputs(node)
             if self._keeps_scale(node) and self._is_unassigned(node) and quantized.issuperset(inputs):
                 entry.rule, entry.reason = "tied", "moves quantized values as they are"
-                self.edges.update({(node.name, "inputs", port): name for port, name in enumerate(inputs)})
+                for port, name in enumerate(inputs):
+                    self.edges[node.name, "inputs", port] = name
                 entry.precision = self.plan.quantized_precision
                 ends.update(node.output)
             for port, tensor in enumerate(node.output):
@@ -249,12 +259,11 @@ class _Placer:
             └── Concat ── Q/DQ ── Conv     on `a` it would have to store it twice, or requantize it.
         """
         ties = Ties()
-        active = {tensor for (name, _, _), tensor in self.edges.items() if self.plan.nodes[name].quantized}
+        active = self._quantized_tensors()
         tied = set(active)
         for node in reversed(self.model.nodes):
             if self._keeps_scale(node) and tied.intersection(node.output):
-                data = (node.input[port] for port in self._data_ports(node))
-                inputs = [name for name in data if self.rules.is_activation(name)]
+                inputs = list(filter(self.rules.is_activation, self._data_inputs(node)))
                 tied.update(inputs)
                 ties.join([*inputs, *node.output])
         for tensors in self.prepared.shared_scales:
@@ -263,8 +272,9 @@ class _Placer:
         for (owner, side, port), tensor in sorted(self.edges.items(), key=lambda edge: self.model.position[edge[0][0]]):
             scale_group = ties.root(tensor) if tensor in active else f"alone:{tensor}"
             name = names.setdefault(scale_group, f"activation:{tensor}")
-            blank = Quantizer(kind="activation", tensors=[], scheme=self.target.activations)
-            quantizer = self.plan.quantizers.setdefault(name, blank)
+            if name not in self.plan.quantizers:
+                self.plan.quantizers[name] = Quantizer(kind="activation", tensors=[], scheme=self.target.activations)
+            quantizer = self.plan.quantizers[name]
             if tensor not in quantizer.tensors:
                 quantizer.tensors.append(tensor)
             getattr(self.plan.nodes[owner], side)[port] = name

@@ -15,7 +15,12 @@ from pipeline.qdq.read.trained import WHOLE_PLACEMENT, Trained, in_scheme
 
 def layers_of(model: Model, plan: Plan) -> list[Layer]:
     """Returns the layers that have quantizers, whether in use or not."""
-    return [layer for node in model.nodes if (layer := Layer.of(model, node)) and plan.nodes[node.name].inputs]
+    layers = []
+    for node in model.nodes:
+        layer = Layer.of(model, node)
+        if layer and plan.nodes[node.name].inputs:
+            layers.append(layer)
+    return layers
 
 
 def set_threshold(plan: Plan, quantizer: Quantizer, threshold: float, stats: TensorStats | None, method: str) -> None:

@@ -10,7 +10,7 @@ from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute, optional_input
 from pipeline.core.graph.operators import ARITHMETIC_OPS, BIASED_OPS, CHANNEL_NORMS, LAYER_OPS, is_plugin
 from pipeline.core.graph.traversal import constant_tensors, producer_chain
-from pipeline.core.runtime.runner import OnnxRunner
+from pipeline.qdq.read.trained import constant_values
 
 # Folding stops at these readers' operands: anything more could turn a small Expand into a large constant.
 CONSTANT_READING_OPS = (*LAYER_OPS, *CHANNEL_NORMS, *ARITHMETIC_OPS, "LayerNormalization", "Pad", "PRelu", "Clip")
@@ -20,19 +20,22 @@ Affine = tuple[np.ndarray, np.ndarray]
 def fold_constants(model: Model) -> Model:
     """Returns the model with the constant operands of its layers and arithmetic computed into initializers."""
     known = constant_tensors(model)
-    wanted = dict.fromkeys(
-        name
-        for node in model.nodes
-        if node.op_type in CONSTANT_READING_OPS and node.output[0] not in known
-        for name in node.input
-        if name in known and name in model.producer and name not in model.output_names
-    )
+    computed = known.intersection(model.producer).difference(model.output_names)
+    wanted: dict[str, None] = {}
+    for node in model.nodes_of(*CONSTANT_READING_OPS):
+        for name in node.input:
+            if name in computed and node.output[0] not in known:
+                wanted[name] = None
     if not wanted:
         return model
-    aliased = {name: producer_chain(model, name, ("Identity",))[-1] for name in wanted}
-    values = {name: model.weights[source] for name, source in aliased.items() if source in model.weights}
-    if rest := [name for name in wanted if name not in values]:
-        values.update(OnnxRunner(model.extract(rest, [])).infer({}))
+    values, to_compute = {}, []
+    for name in wanted:
+        source = producer_chain(model, name, ("Identity",))[-1]
+        if source in model.weights:
+            values[name] = model.weights[source]
+        else:
+            to_compute.append(name)
+    values.update(constant_values(model, to_compute))
     editor = Editor(model)
     for name in wanted:
         producer = model.producer[name]
@@ -46,12 +49,15 @@ def fold_into_layers(model: Model, keep: Container[str] = ()) -> Model:
 
     Layers in `keep` retain their weights, because their trained scales would not fit others.
     """
-    layers = [node for node in model.nodes if node.op_type in BIASED_OPS]
-    layers = [node for node in layers if all(name in model.weights for name in node.input[1:] if name)]
-    affines = {
-        node.name: found for node in layers if node.name not in keep and (found := _following_affine(model, node))
-    }
-    pads = {node.name: padded for node in layers if (padded := _preceding_pad(model, node))}
+    affines, pads = {}, {}
+    for layer in model.nodes_of(*BIASED_OPS):
+        if not all(name in model.weights for name in layer.input[1:] if name):
+            continue
+        following, padding = _following_affine(model, layer), _preceding_pad(model, layer)
+        if following and layer.name not in keep:
+            affines[layer.name] = following
+        if padding:
+            pads[layer.name] = padding
     if not affines and not pads:
         return model
     editor = Editor(model)
@@ -79,8 +85,9 @@ def _following_affine(model: Model, layer: NodeProto) -> tuple[list[NodeProto], 
     channels, rank = _output_channels(model, layer), model.weights[layer.input[1]].ndim
     gain, shift = np.ones(channels), np.zeros(channels)
     followers, tensor = [], layer.output[0]
-    while (node := model.only_consumer(tensor)) and (step := _as_affine(model, node, tensor, channels, rank)):
-        if not all(np.isfinite(part).all() for part in step):
+    while node := model.only_consumer(tensor):
+        step = _as_affine(model, node, tensor, channels, rank)
+        if step is None or not all(np.isfinite(part).all() for part in step):
             break
         gain, shift = gain * step[0], shift * step[0] + step[1]
         followers.append(node)
@@ -101,7 +108,11 @@ def _as_affine(model: Model, node: NodeProto, tensor: str, channels: int, rank: 
     if len(shape) != rank or shape[1] not in (1, channels) or operand.size != shape[1]:
         return None
     values = operand.reshape(-1).astype(np.float64)
-    return {"Mul": (values, np.zeros(1)), "Add": (np.ones(1), values)}.get(node.op_type)
+    if node.op_type == "Mul":
+        return values, np.zeros(1)
+    if node.op_type == "Add":
+        return np.ones(1), values
+    return None
 
 
 def _fold_affine(editor: Editor, layer: NodeProto, affine: Affine) -> None:

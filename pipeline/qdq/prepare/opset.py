@@ -7,12 +7,20 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper, version_converter
+from onnx import ModelProto, NodeProto, helper, version_converter
 
 from pipeline.core.errors import InputError, one_line
 from pipeline.core.graph.model import Model, TensorSpec, is_inline
 from pipeline.core.graph.model_file import from_proto, sort_and_prune
-from pipeline.core.graph.nodes import STANDARD_DOMAINS, all_graphs, attribute, optional_input
+from pipeline.core.graph.nodes import (
+    STANDARD_DOMAINS,
+    all_graphs,
+    all_nodes,
+    attribute,
+    constant_value,
+    initializers_of,
+    optional_input,
+)
 from pipeline.core.graph.operators import is_plugin
 from pipeline.core.speed_records import Goal
 
@@ -43,21 +51,24 @@ def raise_opset(model: Model, opset: int) -> Model:
             f"Cannot raise {model.label} from opset {model.opset} to {opset}: {one_line(error)}. "
             f"Export it at opset {opset} or later."
         ) from error
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
+    proto = model.copy_proto()
     for part in ("node", "initializer"):
         proto.graph.ClearField(part)
         getattr(proto.graph, part).extend(getattr(converted.graph, part))
-    for entry in proto.opset_import:
-        if entry.domain in STANDARD_DOMAINS:
-            entry.version = opset
+    _set_opset(proto, opset)
     proto.ir_version = max(proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
-    for node in (node for graph in all_graphs(proto.graph) for node in graph.node):
+    for node in all_nodes(proto.graph):
         if node.domain == PLUGIN_DOMAIN:
             node.domain = ""
         if node.op_type == "Resize" and model.opset < 11:
             _keep_old_sampling(node)
     return from_proto(proto, model.label, weights=model.weights)
+
+
+def _set_opset(proto: ModelProto, opset: int) -> None:
+    for entry in proto.opset_import:
+        if entry.domain in STANDARD_DOMAINS:
+            entry.version = opset
 
 
 def _convertible(model: Model) -> ModelProto:
@@ -67,7 +78,7 @@ def _convertible(model: Model) -> ModelProto:
     for name, array in model.weights.items():
         if name not in small:
             proto.graph.input.append(TensorSpec(name, array.dtype, array.shape).value_info())
-    for node in (node for graph in all_graphs(proto.graph) for node in graph.node):
+    for node in all_nodes(proto.graph):
         if is_plugin(node) and not node.domain:
             node.domain = PLUGIN_DOMAIN
     proto.opset_import.append(helper.make_opsetid(PLUGIN_DOMAIN, 1))
@@ -90,39 +101,29 @@ def lower_opset(model: Model) -> Model:
     """Returns the model at opset 17 or lower. Its constants must be folded."""
     if model.opset <= LAST_OF_TENSORRT_8:
         return model
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
+    proto = model.copy_proto()
     constants = dict(model.weights)
     for graph in all_graphs(proto.graph):
-        constants.update(_constants_of(graph))
+        constants.update(initializers_of(graph))
         for node in graph.node:
+            value = constant_value(node)
+            if value is not None:
+                constants[node.output[0]] = value
             if node.domain in STANDARD_DOMAINS and not is_plugin(node) and not _lower(node, model, constants):
                 raise InputError(
                     f"TensorRT 8.6 reads up to opset 17, which lacks this form of {node.op_type} (node {node.name!r}). "
                     f"Export {model.label} at opset 17, or plan for another --trt-version."
                 )
-    for entry in proto.opset_import:
-        if entry.domain in STANDARD_DOMAINS:
-            entry.version = LAST_OF_TENSORRT_8
+    _set_opset(proto, LAST_OF_TENSORRT_8)
     proto.ir_version = min(proto.ir_version, IR_VERSION)
     return sort_and_prune(proto, model.weights, model.label)
-
-
-def _constants_of(graph: GraphProto) -> dict[str, np.ndarray]:
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            tensors[node.output[0]] = node.attribute[0].t
-        elif node.op_type == "Constant" and node.attribute[0].name == "value_ints":
-            tensors[node.output[0]] = numpy_helper.from_array(np.array(node.attribute[0].ints, np.int64))
-    return {name: numpy_helper.to_array(tensor) for name, tensor in tensors.items()}
 
 
 def _lower(node: NodeProto, model: Model, constants: Mapping[str, np.ndarray]) -> bool:
     """Gives a node its form in opset 17, and returns whether it has one."""
     if not onnx.defs.has(node.op_type, LAST_OF_TENSORRT_8):
         return False
-    new, old = (onnx.defs.get_schema(node.op_type, opset) for opset in (model.opset, LAST_OF_TENSORRT_8))
+    new, old = onnx.defs.get_schema(node.op_type, model.opset), onnx.defs.get_schema(node.op_type, LAST_OF_TENSORRT_8)
     if new.since_version == old.since_version:
         return True
     if node.op_type == "GridSample" and attribute(node, "mode", "") in ("linear", "cubic"):
@@ -148,8 +149,7 @@ def _can_drop(node: NodeProto, given: onnx.AttributeProto, schema: onnx.defs.OpS
     value = helper.get_attribute_value(given)
     if given.name == "num_outputs":  # without it, Split makes equal parts or refuses
         spec = model.specs.get(node.input[0])
-        size = spec.shape[attribute(node, "axis", 0)] if spec and spec.shape else None
-        return not isinstance(size, int) or size % value == 0
+        return spec is None or spec.size(attribute(node, "axis", 0)) % value == 0
     if given.name == "dilations":
         return set(value) == {1}
     if given.name == "noop_with_empty_axes" and attribute(node, "axes"):

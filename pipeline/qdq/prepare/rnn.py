@@ -23,7 +23,11 @@ W, R, BIAS, LENGTHS, INITIAL_H, INITIAL_C, PEEPHOLES = range(1, 8)
 DEFAULT_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 # Each activation's parameters with ONNX's defaults; None where runtimes agree on none.
 ACTIVATIONS: dict[str, dict[str, float | None]] = {
-    **{name: {} for name in ("Sigmoid", "Tanh", "Relu", "Softsign", "Softplus")},
+    "Sigmoid": {},
+    "Tanh": {},
+    "Relu": {},
+    "Softsign": {},
+    "Softplus": {},
     "LeakyRelu": {"alpha": 0.01},
     "Elu": {"alpha": 1.0},
     "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
@@ -84,7 +88,8 @@ def _why_not_unrollable(model: Model, node: NodeProto) -> str | None:
     weights = (optional_input(node, port) for port in (W, R, BIAS, PEEPHOLES))
     if any(name and name not in model.weights for name in weights):
         return "its weights are not constants"
-    if not (steps := _steps(model, node)):
+    steps = _steps(model, node)
+    if not steps:
         return "its sequence length is not fixed: export it with a fixed length, or as one streaming step"
     if steps > MAX_STEPS:
         return f"its {steps} steps are more than the {MAX_STEPS} that are unrolled"
@@ -94,9 +99,9 @@ def _why_not_unrollable(model: Model, node: NodeProto) -> str | None:
     return None
 
 
-def _steps(model: Model, node: NodeProto) -> int | None:
-    steps = (model.specs[node.input[0]].shape or (None, None))[attribute(node, "layout", 0)]
-    return steps if isinstance(steps, int) else None
+def _steps(model: Model, node: NodeProto) -> int:
+    """Returns the sequence's length, or 0 where it is open."""
+    return model.specs[node.input[0]].size(attribute(node, "layout", 0))
 
 
 def _activations(node: NodeProto) -> list[Activation]:
@@ -104,11 +109,12 @@ def _activations(node: NodeProto) -> list[Activation]:
     spelling = {name.lower(): name for name in ACTIVATIONS}
     given = [name.decode() for name in attribute(node, "activations", [])] or DEFAULT_ACTIVATIONS[node.op_type] * 2
     values = {key: iter(attribute(node, f"activation_{key}", [])) for key in ("alpha", "beta")}
-    names = [spelling.get(name.lower(), name) for name in given]
-    return [
-        (name, {key: next(values[key], default) for key, default in ACTIVATIONS.get(name, {}).items()})
-        for name in names
-    ]
+    activations = []
+    for name in given:
+        name = spelling.get(name.lower(), name)
+        parameters = {key: next(values[key], default) for key, default in ACTIVATIONS.get(name, {}).items()}
+        activations.append((name, parameters))
+    return activations
 
 
 def _unroll(editor: Editor, node: NodeProto) -> list[list[str]]:
@@ -120,13 +126,21 @@ def _unroll(editor: Editor, node: NodeProto) -> list[list[str]]:
     kind = attribute(node, "direction", "forward")
     names = ("forward", "reverse") if kind == "bidirectional" else (kind,)
     directions = [_Direction(editor, node, index, name) for index, name in enumerate(names)]
-    for port, parts in enumerate(zip(*(direction.run(rows) for direction in directions), strict=True)):
-        if port < len(node.output) and node.output[port]:
-            joined = shared.op("Concat", *parts, axis=0 if port else 1) if len(parts) > 1 else parts[0]
-            order = {"perm": [1, 0, 2] if port else [2, 0, 1, 3]} if batch_first else {}
-            kind = "Transpose" if batch_first else "Identity"
-            editor.add(kind, f"{node.name}/output{port}", [joined], [node.output[port]], **order)
-    return [group for direction in directions for group in direction.operands.values()]
+    results = [direction.run(rows) for direction in directions]
+    for port, (output, *parts) in enumerate(zip(node.output, *results, strict=False)):
+        if not output:
+            continue
+        # Y is [steps, directions, batch, hidden]. A last state lacks the first axis.
+        direction_axis, batch_first_order = (0, [1, 0, 2]) if port else (1, [2, 0, 1, 3])
+        joined = shared.op("Concat", *parts, axis=direction_axis) if len(parts) > 1 else parts[0]
+        if batch_first:
+            editor.add("Transpose", f"{node.name}/output{port}", [joined], [output], perm=batch_first_order)
+        else:
+            editor.add("Identity", f"{node.name}/output{port}", [joined], [output])
+    groups: list[list[str]] = []
+    for direction in directions:
+        groups += direction.operands.values()
+    return groups
 
 
 class _Builder:
@@ -178,7 +192,7 @@ class _Direction(_Builder):
 
     def __init__(self, editor: Editor, node: NodeProto, index: int, name: str) -> None:
         super().__init__(editor, node, f"{node.name}/{name}")
-        self.index, self.reverse, self.steps = index, name == "reverse", _steps(editor.model, node) or 0
+        self.index, self.reverse, self.steps = index, name == "reverse", _steps(editor.model, node)
         self.operands: dict[str, list[str]] = defaultdict(list)
         self.recurrence = editor.weights[node.input[R]][index]
         self.width, self.hidden = self.recurrence.shape
@@ -195,7 +209,7 @@ class _Direction(_Builder):
         states = [self._initial(port) for port in state_ports]
         cell = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._rnn}[self.node.op_type]
         results = [""] * self.steps
-        for step in range(self.steps)[:: -1 if self.reverse else 1]:
+        for step in sorted(range(self.steps), reverse=self.reverse):
             self.prefix = f"{prefix}/step{step}"
             updated = cell(self.op("Gather", projected, self.ints(step), axis=0), states)
             mask = self._sequence_mask(step)
@@ -243,7 +257,8 @@ class _Direction(_Builder):
         return new if mask is None else self.op("Where", mask, new, old or self.number(0))
 
     def _gate(self, which: int, tensor: str) -> str:
-        if (limit := attribute(self.node, "clip")) is not None:
+        limit = attribute(self.node, "clip")
+        if limit is not None:
             tensor = self.op("Clip", tensor, self.number(-limit), self.number(limit))
         return self._activate(which, tensor)
 

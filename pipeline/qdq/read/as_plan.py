@@ -42,19 +42,22 @@ def read_plan(model: Model, specs: Specs | None = None) -> Plan:
 def _read_node(qdq: QdqReader, node: NodeProto, specs: Specs, quantizers: dict[str, Quantizer]) -> NodePlan:
     weighted = node.op_type in PRODUCT_OPS
     operands = node.input[:2] if weighted else node.input
-    origins = {
-        index: origin
-        for index, name in enumerate(operands)
-        if (weighted or qdq.is_dequantized(name)) and (origin := qdq.origin(name))
-    }
+    origins = {}
+    for index, name in enumerate(operands):
+        if (weighted or qdq.is_dequantized(name)) and (origin := qdq.origin(name)):
+            origins[index] = origin
     precision, rule, reason = _precision(qdq, node, origins)
     entry = NodePlan(op=node.op_type, precision=precision, rule=rule, reason=reason, macs=multiply_adds(node, specs))
-    entry.group = node.name if weighted else None
+    if weighted:
+        entry.group = node.name
     for index, origin in origins.items():
         source = (origin.qdq.quantizer_of(origin.node) or origin.node).input[0]
-        if quantizer := quantizer_at(origin, source):
-            name = source if quantizers.get(source, quantizer) == quantizer else unused_name(source, quantizers)
-            quantizers[name], entry.inputs[index] = quantizer, name
+        quantizer, name = quantizer_at(origin, source), source
+        if quantizer is None:
+            continue
+        if source in quantizers and quantizers[source] != quantizer:
+            name = unused_name(source, quantizers)
+        quantizers[name], entry.inputs[index] = quantizer, name
     return entry
 
 
@@ -63,17 +66,25 @@ def _precision(qdq: QdqReader, node: NodeProto, origins: dict[int, Origin]) -> t
     if node.op_type in PRODUCT_OPS and len(origins) == 2 and not codes & {"int16", "uint16", "int32"}:
         is_fp8 = any(name.startswith("float") for name in codes)
         return "fp8" if is_fp8 else "int8", "weighted", "both operands have Q/DQ"
-    types = [qdq.type_name(name) for name in (*node.output[:1], *node.input[:1])]
-    unknown: Precision = "unchanged" if any(types) else "fp32"
-    precision = next((FLOAT_PRECISIONS[name] for name in types if name in FLOAT_PRECISIONS), unknown)
+    precision = _float_precision(qdq, node)
     if node.op_type in WEIGHTED_OPS:
         return precision, "as found", "not both operands have 8-bit Q/DQ" if origins else "it has no Q/DQ"
     return precision, "as found", "it computes no floats" if precision == "unchanged" else "it has no weights"
 
 
+def _float_precision(qdq: QdqReader, node: NodeProto) -> Precision:
+    """Goes by the first output, or else the first input. Where both types are unknown, it is FP32."""
+    types = [qdq.type_name(name) for name in (*node.output[:1], *node.input[:1])]
+    for name in types:
+        if name in FLOAT_PRECISIONS:
+            return FLOAT_PRECISIONS[name]
+    return "unchanged" if any(types) else "fp32"
+
+
 def _integer_layer(node: NodeProto, specs: Specs) -> NodePlan | None:
     """Returns the entry for a layer in QOperator format, or None for any other node."""
-    if (known := (INTEGER_LAYERS | RUNTIME_INTEGER_LAYERS).get(node.op_type)) is None:
+    known = INTEGER_LAYERS.get(node.op_type) or RUNTIME_INTEGER_LAYERS.get(node.op_type)
+    if known is None:
         return None
     op, weight = known
     operands = [node.input[0], node.input[weight]]
@@ -85,12 +96,12 @@ def _integer_layer(node: NodeProto, specs: Specs) -> NodePlan | None:
 def plan_beside(model_path: Path, model: Model) -> Plan | None:
     """Returns the plan.json in the model's folder, if it has the model's layers and all its activation scales."""
     path = model_path.with_name(PLAN)
+    if not path.is_file():
+        return None
     try:
-        plan = load_plan(path) if path.is_file() else None
+        plan = load_plan(path)
     except InputError as error:
         log.warning("Going by the model's own Q/DQ, not by the plan beside it: %s", error)
-        return None
-    if plan is None:
         return None
     found = read_plan(model)
     if _layer_names(plan) != _layer_names(found):
@@ -105,5 +116,8 @@ def _layer_names(plan: Plan) -> set[str]:
 
 
 def _activation_scales(plan: Plan) -> list[float]:
-    quantizers = (quantizer for quantizer in plan.active_quantizers().values() if quantizer.kind == "activation")
-    return [quantizer.scale for quantizer in quantizers if isinstance(quantizer.scale, float)]
+    scales = []
+    for quantizer in plan.active_quantizers().values():
+        if quantizer.kind == "activation" and isinstance(quantizer.scale, float):
+            scales.append(quantizer.scale)
+    return scales

@@ -7,14 +7,14 @@ from onnx import NodeProto, helper
 
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.nodes import attribute, reads
+from pipeline.core.graph.nodes import attribute, captured, subgraphs
 from pipeline.core.graph.operators import (
+    CONVERSION_OPS,
     DQ,
     NON_NEGATIVE_OPS,
     SIGN_KEEPING_OPS,
     Q,
     data_inputs,
-    is_qdq,
 )
 from pipeline.core.graph.qdq_reader import QdqReader
 from pipeline.core.graph.traversal import derived_only_from
@@ -33,7 +33,8 @@ class Clamps:
 
     def restore(self, editor: Editor, quantize: NodeProto, source: str, outputs: Collection[str] = ()) -> str:
         """Returns `source`, clamped as the Q clamped it."""
-        if (ceiling := self.ceiling(quantize)) is None:
+        ceiling = self.ceiling(quantize)
+        if ceiling is None:
             return source
         name = f"{quantize.name}_clamp"
         if self._scope.opset < 11:
@@ -65,10 +66,13 @@ def _sign_keeping_inputs(node: NodeProto) -> list[str]:
 def bypass(editor: Editor, qdq: QdqReader, quantizers: Iterable[NodeProto]) -> dict[str, str]:
     """Removes the pairs that start at these Qs. Returns the new name of each tensor that lost its own."""
     model, clamps = editor.model, Clamps(qdq)
-    members = (node for quantize in quantizers for node in qdq.pair_nodes(quantize))
-    to_remove = {node.name for node in members if is_qdq(node) or node.op_type == "Cast"}
+    members: set[str] = set()
+    for quantize in quantizers:
+        members.update(node.name for node in qdq.pair_nodes(quantize))
     renamed: dict[str, str] = {}
-    for node in (node for node in model.nodes if node.name in to_remove):
+    for node in model.nodes_of(*CONVERSION_OPS):
+        if node.name not in members:
+            continue
         source = renamed.get(node.input[0], node.input[0])
         editor.remove(node.name)
         if node.op_type == Q:
@@ -94,7 +98,9 @@ def _rewire(editor: Editor, renamed: dict[str, str]) -> dict[str, str]:
     Graph outputs and tensors that subgraphs capture keep their names: their new producers take them over.
     """
     pinned = _pinned(editor.model)
-    produced = {tensor.name for node in editor.nodes.values() for tensor in node.outputs}
+    produced: set[str] = set()
+    for node in editor.nodes.values():
+        produced.update(tensor.name for tensor in node.outputs)
     taken_over: dict[str, str] = {}
     for name, source in renamed.items():
         if name in pinned and source in produced and source not in pinned and source not in taken_over:
@@ -103,12 +109,12 @@ def _rewire(editor: Editor, renamed: dict[str, str]) -> dict[str, str]:
             editor.add("Identity", f"{name}_identity", [source], [name])
     final = {name: taken_over.get(source, source) for name, source in renamed.items()} | taken_over
     for name, node in editor.nodes.items():
-        for index, tensor in enumerate([tensor.name for tensor in node.inputs]):
-            if tensor in final:
-                editor.set_input(name, index, final[tensor])
-        for index, tensor in enumerate([tensor.name for tensor in node.outputs]):
-            if tensor in taken_over:
-                editor.set_output(name, index, taken_over[tensor])
+        for index, tensor in enumerate(list(node.inputs)):
+            if tensor.name in final:
+                editor.set_input(name, index, final[tensor.name])
+        for index, tensor in enumerate(list(node.outputs)):
+            if tensor.name in taken_over:
+                editor.set_output(name, index, taken_over[tensor.name])
     return final
 
 
@@ -116,6 +122,6 @@ def _pinned(model: Model) -> set[str]:
     """Returns the tensors whose names must stay: graph outputs, and those that subgraphs capture."""
     pinned = set(model.output_names)
     for node in model.nodes:
-        input_count = sum(map(bool, node.input))
-        pinned.update(reads(node)[input_count:])
+        for graph in subgraphs(node):
+            pinned.update(captured(graph))
     return pinned

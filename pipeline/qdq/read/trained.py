@@ -21,6 +21,7 @@ from pipeline.core.plan import Quantizer
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Arrays
 from pipeline.core.target import FP8, Scheme
+from pipeline.qdq.grid import step_for
 from pipeline.qdq.read.bypass import bypass
 
 # In a model's metadata: its Q/DQ are all that it was trained with, so what has none is to stay in float.
@@ -50,9 +51,12 @@ class Trained:
         grid changes nothing.
         """
         inherited = {name: self.activations[after] for name, after in self.clamped.items() if after in self.activations}
-        quantizers = inherited | self.activations
-        scales = {name: in_scheme(quantizer, Scheme()).scale for name, quantizer in quantizers.items()}
-        return {name: scale * Scheme().qmax for name, scale in scales.items() if isinstance(scale, float)}
+        thresholds, scheme = {}, Scheme()
+        for name, quantizer in (inherited | self.activations).items():
+            scale = in_scheme(quantizer, scheme).scale
+            if isinstance(scale, float):
+                thresholds[name] = scale * scheme.qmax
+        return thresholds
 
 
 def in_scheme(quantizer: Quantizer, scheme: Scheme) -> Quantizer:
@@ -62,8 +66,7 @@ def in_scheme(quantizer: Quantizer, scheme: Scheme) -> Quantizer:
     lowest, highest = (own.qmin - zero) * scale, (own.qmax - zero) * scale
     as_many_codes = abs(own.qmax - own.qmin - (scheme.qmax - scheme.qmin)) <= 1
     if not as_many_codes or (scheme.symmetric and not _centred(quantizer)):
-        amax = np.maximum(-lowest, highest)
-        scale = amax / scheme.qmax if scheme.symmetric else (highest - lowest) / (scheme.qmax - scheme.qmin)
+        scale = step_for(scheme, lowest, highest)
     zero = np.zeros_like(scale) if scheme.symmetric else np.rint(scheme.qmin - lowest / scale)
     zero_point = np.clip(zero, scheme.qmin, scheme.qmax).astype(int).tolist() if zero.any() else 0
     return quantizer.model_copy(update={"scheme": scheme, "scale": scale.tolist(), "zero_point": zero_point})
@@ -82,14 +85,15 @@ def strip_qdq(model: Model) -> tuple[Model, Trained]:
     if not any(map(is_qdq, model.nodes)):
         return model, Trained()
     qdq, editor = QdqReader.of(model), Editor(model)
-    constant = [node for node in model.nodes if node.op_type == DQ and qdq.is_constant(node.output[0])]
+    constant = [node for node in model.nodes_of(DQ) if qdq.is_constant(node.output[0])]
     fold_nodes(editor, [node for node in constant if node.output[0] not in model.output_names])
     renamed = bypass(editor, qdq, activation_q_nodes(qdq))
     stripped = editor.finish()
     trained = _trained_activations(qdq, stripped, renamed)
     trained.weights = _trained_weights(qdq)
-    clamps = (node for node in stripped.nodes if node.op_type in CLAMPING_OPS)
-    trained.clamped = {node.input[0]: node.output[0] for node in clamps if stripped.only_consumer(node.input[0])}
+    for node in stripped.nodes_of(*CLAMPING_OPS):
+        if stripped.only_consumer(node.input[0]):
+            trained.clamped[node.input[0]] = node.output[0]
     return stripped, trained
 
 
@@ -100,9 +104,11 @@ def activation_q_nodes(qdq: QdqReader) -> list[NodeProto]:
 
 def constant_values(model: Model, tensors: list[str]) -> Arrays:
     """Returns the values of tensors that depend on no input, as ONNX Runtime computes them."""
-    computed = [name for name in tensors if name not in model.weights]
-    values = OnnxRunner(model.extract(computed, [])).infer({}) if computed else {}
-    return {name: values[name] if name in values else model.weights[name] for name in tensors}
+    known = model.weights
+    to_compute = [name for name in tensors if name not in known]
+    if to_compute:
+        known = known | OnnxRunner(model.extract(to_compute, [])).infer({})
+    return {name: known[name] for name in tensors}
 
 
 def fold_nodes(editor: Editor, nodes: list[NodeProto]) -> None:
@@ -143,30 +149,37 @@ def quantizer_at(origin: Origin, tensor: str) -> Quantizer | None:
 
 
 def _trained_activations(qdq: QdqReader, stripped: Model, renamed: dict[str, str]) -> Trained:
-    trained, edges = Trained(), {}
+    trained = Trained()
+
+    def add(name: str, edge: tuple[str, int] | None) -> None:
+        origin, tensor = qdq.origin(name), renamed.get(name, name)
+        quantizer = quantizer_at(origin, tensor) if origin else None
+        if quantizer is None or quantizer.kind == "weight" or quantizer.axis is not None:
+            return
+        if trained.activations.setdefault(tensor, quantizer) != quantizer and edge:
+            trained.edges[edge] = quantizer
+
     for node in qdq.nodes:
         for index, name in enumerate(node.input):
             is_layer_operand = node.op_type in WEIGHTED_OPS and index < 2
             if not is_qdq(node) and (is_layer_operand or qdq.is_dequantized(name)):
-                edges[node.name, index] = name
-    dequantized_outputs = [name for name in stripped.output_names if qdq.is_dequantized(name)]
-    for edge, name in [*edges.items(), *((None, name) for name in dequantized_outputs)]:
-        origin, tensor = qdq.origin(name), renamed.get(name, name)
-        quantizer = quantizer_at(origin, tensor) if origin else None
-        if quantizer is None or quantizer.kind == "weight" or quantizer.axis is not None:
-            continue
-        if trained.activations.setdefault(tensor, quantizer) != quantizer and edge:
-            trained.edges[edge] = quantizer
+                add(name, (node.name, index))
+    for name in filter(qdq.is_dequantized, stripped.output_names):
+        add(name, None)
     return trained
 
 
 def _trained_weights(qdq: QdqReader) -> dict[str, Quantizer]:
     """Returns each layer's weight quantizer, if per tensor or per output channel. Kernels support no other axis."""
     found = {}
-    for node in (node for node in qdq.nodes if node.op_type in WEIGHTED_OPS):
+    for node in qdq.nodes:
+        if node.op_type not in WEIGHTED_OPS:
+            continue
         for index, name in enumerate(node.input[:2]):
-            origin = qdq.origin(name) if qdq.is_constant(name) else None
-            quantizer = quantizer_at(origin, name) if origin else None
+            origin = qdq.origin(name)
+            if origin is None or not qdq.is_constant(name):
+                continue
+            quantizer = quantizer_at(origin, name)
             if quantizer and quantizer.axis in (None, qdq.channel_axis(node, index)):
                 found[node.name] = quantizer
     return found

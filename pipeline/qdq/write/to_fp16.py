@@ -59,7 +59,7 @@ def all_fp16(model: Model) -> Model:
 
 def _fp16_ports(model: Model, node: NodeProto) -> list[int]:
     """Returns the float32 inputs that can be FP16; none unless the float outputs then are too."""
-    if is_plugin(node) or node.domain or any(subgraphs(node)) or node.op_type in ANY_TYPE_OPS:
+    if is_plugin(node) or node.domain or subgraphs(node) or node.op_type in ANY_TYPE_OPS:
         return []
     schema = onnx.defs.get_schema(node.op_type, model.opset)
     allowed = {rule.type_param_str for rule in schema.type_constraints if "tensor(float16)" in rule.allowed_type_strs}
@@ -87,7 +87,7 @@ class _Fp16Converter:
             node.name: ports for node in model.nodes if node.name in half and (ports := _fp16_ports(model, node))
         }
         self.forms: dict[tuple[str, bool], str] = {}  # (tensor, in FP16?) -> its name in that type
-        captured = (name for node in model.nodes if any(subgraphs(node)) for name in reads(node))
+        captured = (name for node in model.nodes if subgraphs(node) for name in reads(node))
         # The tensors that enter a plugin are compared by name, in place of the outputs behind it.
         hidden = plugin_dependent(model)
         entering = (name for node in model.nodes if not hidden.isdisjoint(node.output) for name in reads(node))

@@ -5,8 +5,9 @@ gets on the calibration data. Its Q/DQ then lie wholly inside it, which is the o
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pipeline.core.graph.bodies import as_model, bodies_of, nested_nodes
+from pipeline.core.graph.bodies import as_model, bodies_of
 from pipeline.core.graph.model import Model
+from pipeline.core.graph.nodes import all_nodes
 from pipeline.core.graph.operators import is_qdq
 from pipeline.core.graph.patterns import names_a_node
 from pipeline.core.graph.traversal import plugin_dependent
@@ -48,7 +49,7 @@ class Bodies(Pass):
         for body in bodies_of(state.model):
             inner, entry = as_model(state.model, body), state.plan.nodes[body.node.name]
             is_typed = all(spec.dtype is not None for spec in inner.inputs)
-            if not is_typed or body.node.output[0] in hidden or any(map(is_qdq, nested_nodes(body.graph))):
+            if not is_typed or body.node.output[0] in hidden or any(map(is_qdq, all_nodes(body.graph))):
                 continue
             feeds, runs = body_feeds(state.model, body, inner, state.evaluator.data, state.evaluator.compute)
             if runs:
@@ -71,7 +72,7 @@ class Bodies(Pass):
     def _planned(
         self, state: QuantizationState, inner: Model, feeds: Source, allowed: float, pinned: tuple[str, ...] | None
     ) -> QuantizationState:
-        nodes = list(nested_nodes(inner.proto.graph))
+        nodes = list(all_nodes(inner.proto.graph))
         changes = {
             "fp32": pinned or tuple(each for each in self.fp32 if names_a_node(each, nodes)),
             "overrides": tuple(each for each in self.overrides if each.node and names_a_node(each.node, nodes)),
@@ -109,7 +110,7 @@ class BodyFallback(Bodies):
 
 def patterns_outside_bodies(model: Model, given: PlacementOptions) -> dict[str, Any]:
     """Returns the user's --fp32 and overrides, without those that name nodes of a body alone."""
-    inner = [node for body in bodies_of(model) for node in nested_nodes(body.graph)]
+    inner = [node for body in bodies_of(model) for node in all_nodes(body.graph)]
 
     def applies(pattern: str | None) -> bool:
         return pattern is None or names_a_node(pattern, model.nodes) or not names_a_node(pattern, inner)
