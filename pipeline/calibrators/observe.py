@@ -1,10 +1,9 @@
 """One streaming pass of the float model over the data, into Stats."""
 
 import math
-import operator
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple, Protocol
 
@@ -18,14 +17,13 @@ from pipeline.core.runtime.parallel import in_order, over_shards
 from pipeline.core.runtime.progress import track
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Arrays, Batch, Source
-from pipeline.core.stats import BINS, Stats, TensorStats, bins_of, pooled
+from pipeline.core.stats import BINS, Stats, TensorStats, bins_of, joint_range, summed_counts
 from pipeline.data.sources import split_holdout
 
-# Chosen by judgement. They affect time and memory only.
-MOST_PARTS = 8
-CHUNK = 1 << 17  # values counted at a time, so that their indices (1 MiB) stay in cache
-SMALL_ARRAY = 1 << 14  # a quarter of the number of bins; smaller arrays are buffered and sorted
-ARRAY_OVERHEAD = 256  # the cost of buffering one array object, in values
+# The first three are chosen, and affect time and memory only.
+MOST_PARTS = 8  # histograms that wait to be added up
+ARRAY_OVERHEAD = 256  # the cost of holding one array object, in values
+CHUNK = 1 << 16  # values that are counted at a time: as many as there are bins, and few enough to stay in cache
 # Row sampling of large feature maps. Chosen by judgement, so that every 4th to 16th row is counted.
 MIN_SAMPLED_SIDE = 40
 MIN_SAMPLED_ROWS = 10
@@ -73,78 +71,73 @@ def observer(
     return lambda source: reduce(Stats.merged, over_shards(work, source, compute.scheduler))
 
 
-@dataclass
 class TensorObserver:
     """The running statistics of one tensor. Safe to add to from several threads."""
 
-    channel_axis: int | None = None
-    parts: list[TensorStats] = field(default_factory=list)  # merged several at a time, which is quicker
-    buffered: list[np.ndarray] = field(default_factory=list)  # small arrays of one shape, to be counted together
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    def __init__(self, channel_axis: int | None = None) -> None:
+        self._channel_axis, self._lock = channel_axis, threading.Lock()
+        self._counted: list[tuple[np.ndarray, np.ndarray]] = []  # occupied bins, and their counts
+        self._waiting: list[np.ndarray] = []  # the bins of small arrays, which are counted together
+        self._waiting_size = 0
+        self._range: tuple[np.ndarray, np.ndarray] | None = None
 
     def add(self, values: np.ndarray) -> None:
-        """Adds one batch of the tensor's values. Small arrays are buffered and counted together."""
-        if values.size >= SMALL_ARRAY or _is_large_map(values):
-            self._merge(_of_large(np.ascontiguousarray(values, np.float32), self.channel_axis))
-        elif values.size:
-            with self.lock:
-                ready, self.buffered = self.buffered, [values.astype(np.float32)]
-                if (
-                    ready
-                    and ready[0].shape == values.shape
-                    and len(ready) * (values.size + ARRAY_OVERHEAD) < SMALL_ARRAY
-                ):
-                    ready, self.buffered = [], ready + self.buffered
-            if ready:
-                self._merge(_of_small(ready, self.channel_axis))
+        """Adds one batch of the tensor's values."""
+        if not values.size:
+            return
+        values = np.asarray(values, np.float32, order="C")
+        planes = _plane_ranges(values) if self._channel_axis in (None, 1) else None
+        if planes is not None:
+            self._widen(*_extremes(planes, self._channel_axis))
+            self._count(_sampled_histogram(values, planes))
+            return
+        self._widen(*_extremes(values, self._channel_axis))
+        if values.size >= CHUNK:
+            self._count(_histogram(bins_of(values)))
+            return
+        with self._lock:
+            self._waiting.append(bins_of(values).copy())
+            self._waiting_size += values.size + ARRAY_OVERHEAD
+        if self._waiting_size >= CHUNK:
+            self._count_waiting()
 
     def result(self) -> TensorStats:
         """Returns the statistics so far. A channel with no finite value gets the range 0..0."""
-        ready, self.buffered = self.buffered, []
+        self._count_waiting()
+        low, high = self._range or np.zeros((2, 1), np.float32)
+        any_finite = low <= high
+        return TensorStats(*summed_counts(self._counted), np.where(any_finite, low, 0), np.where(any_finite, high, 0))
+
+    def _widen(self, low: np.ndarray, high: np.ndarray) -> None:
+        with self._lock:
+            if self._range is not None:
+                low, high = joint_range([(low, high), self._range])
+            self._range = low, high
+
+    def _count_waiting(self) -> None:
+        with self._lock:
+            ready, self._waiting, self._waiting_size = self._waiting, [], 0
         if ready:
-            self._merge(_of_small(ready, self.channel_axis))
-        empty = TensorStats(np.zeros(0, np.uint16), np.zeros(0, np.int64), *np.zeros((2, 1), np.float32))
-        stats = pooled(self.parts or [empty])
-        any_finite = stats.low <= stats.high
-        return replace(stats, low=np.where(any_finite, stats.low, 0), high=np.where(any_finite, stats.high, 0))
+            self._count(_histogram(np.concatenate(ready)))
 
-    def _merge(self, more: TensorStats) -> None:
-        with self.lock:
-            self.parts.append(more)
-            if len(self.parts) > MOST_PARTS:
-                self.parts = [pooled(self.parts)]
+    def _count(self, histogram: np.ndarray) -> None:
+        bins = np.flatnonzero(histogram != 0)
+        with self._lock:
+            self._counted.append((bins.astype(np.uint16), histogram[bins]))
+            if len(self._counted) > MOST_PARTS:
+                self._counted = [summed_counts(self._counted)]
 
 
-def _of_small(arrays: list[np.ndarray], channel_axis: int | None) -> TensorStats:
-    """Returns the statistics of small arrays of one shape, by sorting, which is quicker than visiting every bin."""
-    values = np.array(arrays)
-    bins = np.sort(bins_of(values).astype(np.uint16), kind="stable")
-    starts = np.flatnonzero(np.concatenate([[True], bins[1:] != bins[:-1], [True]]))
-    axis = None if channel_axis is None else channel_axis % arrays[0].ndim + 1
-    return TensorStats(bins[starts[:-1]], np.diff(starts), *_extremes(values, axis))
-
-
-def _of_large(values: np.ndarray, channel_axis: int | None) -> TensorStats:
-    ranges = _plane_ranges(values) if channel_axis in (None, 1) else None
-    histogram = _histogram(values) if ranges is None else _sampled_histogram(values, ranges)
-    bins = np.flatnonzero(histogram != 0)
-    extremes = _extremes(values if ranges is None else ranges, channel_axis)
-    return TensorStats(bins.astype(np.uint16), histogram[bins], *extremes)
-
-
-def _histogram(values: np.ndarray) -> np.ndarray:
-    flat = values.reshape(-1)
-    chunks = (bins_of(flat[start : start + CHUNK]).astype(np.intp) for start in range(0, len(flat), CHUNK))
-    return reduce(operator.iadd, (np.bincount(chunk, minlength=BINS) for chunk in chunks))
-
-
-def _is_large_map(values: np.ndarray) -> bool:
-    return values.ndim == 4 and values.size > 0 and min(values.shape[2:]) >= MIN_SAMPLED_SIDE
+def _histogram(bins: np.ndarray) -> np.ndarray:
+    counts = np.bincount(bins[: 2 * CHUNK], minlength=BINS)
+    for start in range(2 * CHUNK, len(bins), 2 * CHUNK):
+        counts += np.bincount(bins[start : start + 2 * CHUNK], minlength=BINS)
+    return counts
 
 
 def _plane_ranges(values: np.ndarray) -> np.ndarray | None:
     """Returns [sample, channel, (min, max)] of a large, finite feature map; None for any other tensor."""
-    if not _is_large_map(values):
+    if values.ndim != 4 or min(values.shape[2:]) < MIN_SAMPLED_SIDE:
         return None
     planes = values.reshape(*values.shape[:2], -1)
     ranges = np.stack([planes.min(2), planes.max(2)], 2)
@@ -158,8 +151,9 @@ def _sampled_histogram(values: np.ndarray, ranges: np.ndarray) -> np.ndarray:
     channel starts at a different row.
     """
     stride = min(values.shape[2] // MIN_SAMPLED_ROWS, MAX_ROW_STRIDE)
-    rows = [values[:, first::stride, first::stride] for first in range(stride)]
-    counts = _histogram(np.concatenate(rows, axis=None))
+    bins = bins_of(values).reshape(values.shape)
+    rows = [bins[:, first::stride, first::stride] for first in range(stride)]
+    counts = _histogram(np.concatenate(rows, axis=None, dtype=np.intp))
     counts *= stride
     np.add.at(counts, bins_of(ranges), 1)
     return counts

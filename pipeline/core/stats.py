@@ -4,7 +4,8 @@ The histogram counts the top 16 bits of each float32. It needs no range, keeps t
 at every magnitude, and merges exactly in any order.
 """
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
@@ -17,6 +18,7 @@ from pipeline.core.samples import Arrays
 
 BINS = 1 << 16
 SIGN_BIN = 1 << 15
+UPPER_HALF = int(sys.byteorder == "little")  # of the two in a float32
 FIRST_INFINITE_BIN = 0x7F80  # the top 16 bits of float32's infinity; NaNs follow it
 FORMAT, VERSION = "trt-pipeline-stats", 1
 FIELDS = {"bins": np.uint16, "counts": np.int64, "low": np.float32, "high": np.float32}
@@ -86,24 +88,34 @@ class TensorStats:
 
 
 def bins_of(values: np.ndarray) -> np.ndarray:
-    """Returns the histogram bin of each value of a contiguous float32 array."""
-    return values.reshape(-1).view(np.uint32) >> 16
+    """Returns the histogram bin of each value of a contiguous float32 array, as a view of it."""
+    return values.reshape(-1).view(np.uint16)[UPPER_HALF::2]
 
 
 def pooled(parts: Iterable[TensorStats]) -> TensorStats:
-    """Returns the merged statistics of one or more tensors. Ranges stay per channel if all have the same ones."""
+    """Returns the merged statistics of one or more tensors."""
     given = list(parts)
     if len(given) == 1:
         return given[0]
-    bins = np.concatenate([part.bins for part in given])
-    counts = np.bincount(bins, np.concatenate([part.counts for part in given]))  # float64 is exact up to 2**53
-    occupied = np.flatnonzero(counts != 0)
-    if len({part.low.shape for part in given}) == 1:
-        low, high = np.min([part.low for part in given], 0), np.max([part.high for part in given], 0)
-    else:
-        low = np.concatenate([part.low for part in given]).min(keepdims=True)
-        high = np.concatenate([part.high for part in given]).max(keepdims=True)
-    return TensorStats(occupied.astype(np.uint16), counts[occupied].astype(np.int64), low, high)
+    bins, counts = summed_counts([(part.bins, part.counts) for part in given])
+    return TensorStats(bins, counts, *joint_range([(part.low, part.high) for part in given]))
+
+
+def summed_counts(histograms: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the sum of histograms, each given as its occupied bins and their counts."""
+    total = np.zeros(BINS, np.int64)
+    for bins, counts in histograms:
+        total[bins] += counts
+    occupied = np.flatnonzero(total != 0)
+    return occupied.astype(np.uint16), total[occupied]
+
+
+def joint_range(ranges: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the low and high ends that cover all the ranges. They stay per channel if all have the same channels."""
+    lows, highs = zip(*ranges, strict=True)
+    if len({low.shape for low in lows}) == 1:
+        return reduce(np.minimum, lows), reduce(np.maximum, highs)
+    return np.concatenate(lows).min(keepdims=True), np.concatenate(highs).max(keepdims=True)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from pipeline.data.recording import RecordedRunner, Recording
 # All are chosen to bound time and memory. A Hessian needs several im2col columns for each weight of a filter.
 LEAST_SAMPLES, MOST_SAMPLES = 48, 128
 FEWEST_COLUMNS, MOST_COLUMNS, COLUMNS_PER_WEIGHT = 8192, 12288, 4
+COLUMNS_PER_DEPTHWISE_WEIGHT = 128  # such a filter has few weights, and its layer many filters to sample
 SPOOLED_BYTES = 4 << 30  # in the temporary folder at a time; beyond it, the model runs again for the other layers
 
 
@@ -123,6 +124,8 @@ class Im2colSampler:
 
 
 def _wanted(layer: Layer) -> int:
+    if layer.groups > 1 and layer.depth * COLUMNS_PER_DEPTHWISE_WEIGHT < FEWEST_COLUMNS:
+        return layer.depth * COLUMNS_PER_DEPTHWISE_WEIGHT
     return min(max(COLUMNS_PER_WEIGHT * layer.depth, FEWEST_COLUMNS), MOST_COLUMNS)
 
 

@@ -35,6 +35,16 @@ def test_an_overflow_on_one_sample_of_many_is_found(tmp_path, monkeypatch, rare)
     assert (plan.nodes["square"].rule == "overflow", measured) == ((True, [2, 40]) if rare > 1 else (False, [2]))
 
 
+def test_a_steep_operator_that_overflows_on_one_sample_is_found(tmp_path, monkeypatch):
+    net = Net()
+    job = Job(net.output(net.op("Exp", net.conv(net.block(net.input())), name="steep")), tmp_path, count=1)
+    feeds = [{"x": net.feed()["x"] / 4} for _ in range(40)]
+    feeds[0]["x"] *= 16
+    monkeypatch.setattr(fp16, "FIRST_SAMPLES", 2)
+    plan = pipeline.quantize(job.model, calib=feeds, effort="fast", out=tmp_path / "out").plan
+    assert plan.nodes["steep"].rule == "overflow"
+
+
 def test_what_would_overflow_stays_fp32(tmp_path):
     net = Net()
     large = net.op("Mul", net.block(net.input()), net.const(300))

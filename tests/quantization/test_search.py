@@ -9,6 +9,7 @@ from pipeline.core.options import SearchBudget
 from pipeline.core.plan import load_plan
 from pipeline.core.recipe_file import make_recipe
 from pipeline.qdq.grid import Grid
+from pipeline.quantization.passes import fallback
 from pipeline.quantization.passes.budget import with_margin
 from pipeline.verify.measure.judge import Judgement
 from tests.graphs import MAP, Net
@@ -95,8 +96,11 @@ def test_sensitivity_tells_weights_from_activations_and_accumulates(tmp_path):
     assert noise["conv5"].accumulated > 10 * noise["conv5"].alone
 
 
-def test_a_layer_that_the_budget_does_not_need_is_given_back(tmp_path):
-    """A cheap layer is moved first for its error per cost, and only the costly one that follows was needed."""
+@pytest.mark.parametrize("overshoots", [False, True])
+def test_a_layer_that_the_budget_does_not_need_stays_quantized(tmp_path, monkeypatch, overshoots):
+    """A cheap layer is picked first for its error per cost, and only the costly one that follows was needed."""
+    if overshoots:
+        monkeypatch.setattr(fallback, "MOST_OVERSHOOT", 0.9)
     net = Net()
     x = net.block(net.input(), k=1)
     for name, kernel, shift in (("cheap", 1, 22), ("costly", 7, 60)):
@@ -106,11 +110,8 @@ def test_a_layer_that_the_budget_does_not_need_is_given_back(tmp_path):
         )
         x = net.op("Conv", shifted, net.const(weight), net.const(-shift * weight.sum((1, 2, 3))), name=name)
     plan = Job(net.output(net.conv(x)), tmp_path, count=64).quantize(without="thresholds", min_retention=0.985).plan
-    assert [(step.group, step.action) for step in plan.search.steps] == [
-        ("cheap", "to float"),
-        ("costly", "to float"),
-        ("cheap", "given back"),
-    ]
+    detour = [("cheap", "to float"), ("costly", "to float"), ("cheap", "given back")]
+    assert [(step.group, step.action) for step in plan.search.steps] == (detour if overshoots else detour[1:2])
     assert plan.fallback_layers == ["costly"] and plan.search.met
 
 

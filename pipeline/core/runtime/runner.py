@@ -128,6 +128,8 @@ class OnnxRunner:
         if self.model.is_huge:  # optimized and prepacked weights are further copies
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
+        else:  # the default order leaves the nodes that measure a tensor to the end, and so holds all tensors
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         large = {name: array for name, array in model.weights.items() if not is_inline(array)}
         self._external_weights = [
             ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array)) for array in large.values()

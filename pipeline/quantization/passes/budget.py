@@ -41,7 +41,7 @@ class BudgetCheck(Pass):
 
 def with_margin(budget: SearchBudget, judgement: Judgement) -> SearchBudget:
     """Returns what the search aims at. A plan that only just meets the budget misses it on half of all new data."""
-    margin = min(judgement.uncertainty, MOST_MARGIN * (1 - budget.retention))
+    margin = min(judgement.uncertainty, MOST_MARGIN * (1 - budget.retention), budget.retention)
     return replace(budget, search_retention=budget.retention + margin)
 
 

@@ -2,9 +2,11 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+
+import numpy as np
 
 from pipeline.calibrators.amax import observe_amax
 from pipeline.core.graph.model import Model
@@ -14,7 +16,6 @@ from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
-from pipeline.core.stats import TensorStats
 from pipeline.data.recording import RecordedRunner
 from pipeline.qdq.placement.place import protect_fp32_layers
 from pipeline.qdq.write.render import render
@@ -25,7 +26,7 @@ from pipeline.quantization.state import Pass, QuantizationState
 BUDGET_SHARE, NEGLIGIBLE_LOSS = 1 / 4, 1e-4
 DECODING_OPS = (*ARITHMETIC_OPS, "Pow", "Exp")
 # By judgement: the range is first measured on these samples, and a tensor is taken to grow at least so much on all.
-FIRST_SAMPLES, LEAST_GROWTH = 16, 2
+FIRST_SAMPLES, LEAST_GROWTH = 16, 2.0
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,11 @@ class Fp16Range(Pass):
         """Returns those whose range a few samples cannot foretell. That costs less than another pass over the data."""
         if not self.applies(state) or len(state.evaluator.data) <= 2 * FIRST_SAMPLES:
             return []
-        model = before_plugins(state.model)
-        return [*(spec.name for spec in model.inputs if spec.is_float), *_steep_tensors(model)]
+        return _unpredictable(before_plugins(state.model))
 
     def run(self, state: QuantizationState) -> None:
-        model, data = before_plugins(state.observed.model), state.evaluator.data
-        may_stop_early = len(data) > 2 * FIRST_SAMPLES and _is_foreseeable(model, state.observed.stats)
-        amax = _amax(state, model, data.spread(FIRST_SAMPLES)) if may_stop_early else None
-        if amax is None or not _is_settled(amax, state.observed.stats):
-            amax = _amax(state, model, data)
+        model = before_plugins(state.observed.model)
+        amax = _foretold_amax(state, model) or _measured_amax(state, model, state.evaluator.data)
         for node in model.nodes:
             entry = state.plan.nodes.get(node.name)
             if entry is None or entry.precision == "unchanged" or (entry.precision == "fp32" and not entry.inputs):
@@ -59,39 +56,37 @@ class Fp16Range(Pass):
                 entry.keep_out_of_fp16("overflow", reason)
 
 
-def _amax(state: QuantizationState, model: Model, samples: Source) -> dict[str, float]:
+def _measured_amax(state: QuantizationState, model: Model, samples: Source) -> dict[str, float]:
     evaluator = state.evaluator
     measure = partial(observe_amax, model, samples, evaluator.compute)
     return dict(evaluator.memo.value("FP16 range check", [evaluator.key, model.digest, len(samples)], measure))
 
 
-def _steep_tensors(model: Model) -> list[str]:
-    """Returns the tensors that can grow far more than those that they are computed from."""
-    found, varying = [], input_dependent(model)
+def _unpredictable(model: Model) -> list[str]:
+    """Returns the float inputs, and the tensors that can grow far more than those that they are computed from."""
+    found, varying = [spec.name for spec in model.inputs], input_dependent(model)
     for node in model.nodes:
-        if node.op_type == "Pow" and node.input[1] in model.weights:
-            exponent = model.weights[node.input[1]]
-            is_steep = exponent.min() < 0 or exponent.max() > 2
-        else:
-            is_steep = node.op_type in STEEP_OPS or (node.op_type == "Div" and node.input[1] not in model.weights)
-        if is_steep and node.output[0] in varying and model.specs[node.output[0]].is_float:
+        divides = node.op_type == "Div" and node.input[1] not in model.weights
+        if (node.op_type in STEEP_OPS or divides) and node.output[0] in varying:
             found.append(node.output[0])
-    return found
+    return [name for name in found if model.specs[name].dtype == np.float32]
 
 
-def _is_foreseeable(model: Model, stats: Mapping[str, TensorStats]) -> bool:
-    """Whether a sample with far larger values anywhere would show in the tensors that calibration has observed."""
-    inputs = [spec.name for spec in model.inputs if spec.is_float]
-    return bool(stats) and stats.keys() >= {*inputs, *_steep_tensors(model)}
-
-
-def _is_settled(amax: Mapping[str, float], stats: Mapping[str, TensorStats]) -> bool:
-    """Whether all samples would put the same tensors outside FP16's range as the few that gave `amax`."""
-    ratios = [seen.amax / max(amax[name], FP16_TINY) for name, seen in stats.items() if name in amax]
-    growth = max([LEAST_GROWTH, *ratios])
+def _foretold_amax(state: QuantizationState, model: Model) -> dict[str, float] | None:
+    """Returns each tensor's amax from a few samples, unless all of them could put other tensors out of FP16's range."""
+    data, stats, observed = state.evaluator.data, state.observed.stats, set(_unpredictable(model))
+    if len(data) <= 2 * FIRST_SAMPLES or not stats or not observed.issubset(stats):
+        return None
+    amax, growth = _measured_amax(state, model, data.spread(FIRST_SAMPLES)), LEAST_GROWTH
+    for name in stats.keys() & amax.keys():
+        growth = max(growth, stats[name].amax / max(amax[name], FP16_TINY))
     least, most = FP16_TINY * HEADROOM**2, FP16_MAX / HEADROOM
-    # A product of two tensors grows with the square.
-    return not any(0 < value < least or most / growth**2 < value <= most for value in amax.values())
+    for name, value in amax.items():
+        if name in observed:
+            amax[name] = max(value, stats[name].amax)
+        elif 0 < value < least or most / growth**2 < value <= most:  # a product of two tensors grows with the square
+            return None
+    return amax
 
 
 @dataclass(frozen=True)

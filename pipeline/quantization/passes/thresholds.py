@@ -33,8 +33,8 @@ Block = tuple[str, ...]
 # The first four lines bound the time of the probes. The rest are set by judgement.
 FEWEST_BLOCKS, MOST_BLOCKS = 4, 64
 BLOCK_MACS = 32e9  # blocks x the model's multiply-adds
-BLOCK_NODES = 20_000  # blocks x the model's nodes, since each probe loads the model anew
-BLOCK_WEIGHTS = 2e8  # blocks x the layers' weights, likewise; a text model takes longer to load than to probe
+BLOCK_NODES = 2400  # blocks x the model's nodes, since each probe loads the model anew
+BLOCK_WEIGHTS = 1e8  # blocks x the layers' weights, likewise; a text model takes longer to load than to probe
 PROBE_DEPTH = 0.7  # of the least-squares threshold: deep enough that most samples are clipped
 PENALTIES = (1.0, 4096.0)  # a few samples can miss the rare image that clipping harms, so less is not believed
 HARMLESS_CLIPPING = 0.02  # a clipping penalty below which the outliers carry no signal

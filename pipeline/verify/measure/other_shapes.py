@@ -8,6 +8,7 @@ from itertools import islice
 
 from pipeline.core.engine import Profile, Shape
 from pipeline.core.errors import InputError, one_line
+from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays, Batch, Sample, Source
 from pipeline.core.sqnr import ErrorSums
@@ -109,11 +110,15 @@ class ShapeTrial:
 
     def _row_fault(self, feed: Arrays, rows: list[dict[PartKey, ErrorSums]]) -> str | None:
         """Names a row of the batch that is much further from float than the same sample is alone."""
-        for row, together in enumerate(rows):
-            try:
-                (alone,) = self._errors_of(feed | {name: feed[name][row : row + 1] for name in self._batched(feed)})
-            except InputError:  # the first axis is no batch
-                return None
+
+        def errors_alone(row: int) -> dict[PartKey, ErrorSums]:
+            return self._errors_of(feed | {name: feed[name][row : row + 1] for name in self._batched(feed)})[0]
+
+        try:
+            rows_alone = list(in_order(errors_alone, range(len(rows))))
+        except InputError:  # the first axis is no batch
+            return None
+        for row, (together, alone) in enumerate(zip(rows, rows_alone, strict=True)):
             for key, sums in together.items():
                 single = alone.get(key, ErrorSums())
                 allowed = ROW_NOISE_RATIO * single.noise

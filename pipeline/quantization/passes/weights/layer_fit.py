@@ -5,6 +5,7 @@ Each layer is fitted on its own, so that any of them can fall back to float with
 
 import math
 from collections.abc import Container
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +18,8 @@ from pipeline.quantization.float_pass import Im2colSamples
 from pipeline.quantization.passes.weights.gptq import round_compensating
 
 CHECK_EVERY = 5  # every fifth batch is held out, to tell whether a step helps: the usual 80/20 split
-WIDEST = 4608  # 512 x 3 x 3. To bound memory, longer dot products are rounded in independent blocks
-WIDEST_IN_FOLDS = 1152  # chosen to bound the time. It makes the folds a little worse than the fit that ships
+# Longer dot products are rounded in independent blocks. Three times the width gains 0.1 dB, in twice the time.
+WIDEST = 1536
 FOLDS = 2
 DAMPING = 0.01  # GPTQ's default
 BATCHES_AT_A_TIME = 8  # bounds memory
@@ -96,15 +97,6 @@ class _Moments:
         for rows, gram in self.grams:
             gram += _gram(codes[:, rows])
 
-    def narrowed(self, widest: int) -> "_Moments":
-        """Returns a copy with narrower blocks."""
-        grams = [
-            (slice(rows.start + part.start, rows.start + part.stop), gram[:, part, part].copy())
-            for rows, gram in self.grams
-            for part in _blocks(gram.shape[1], widest)
-        ]
-        return _Moments(self.scale, self.count, self.codes.copy(), self.floats.copy(), grams)
-
     def subtract(self, other: "_Moments") -> None:
         self.count -= other.count
         self.codes -= other.codes
@@ -139,20 +131,20 @@ class _Moments:
 def _moments(samples: Im2colSamples, training: list[int], grid: Grid, with_hessian: bool) -> list[_Moments]:
     """Returns the moments of all training batches, of the odd ones and of the even ones, from one pass over them."""
     groups, depth = samples.layer.groups, samples.layer.depth
-    blocks = _blocks(depth, WIDEST) if with_hessian else []
+    blocks = _blocks(depth) if with_hessian else []
     grams = [(rows, np.zeros((groups, *[rows.stop - rows.start] * 2), np.float32)) for rows in blocks]
     total, folds = _Moments(grid.scale, 0, np.zeros((groups, depth, 1)), np.zeros((groups, depth, 1)), grams), []
     for fold in range(FOLDS):
         others = [index for index in training if index % FOLDS != fold]
         for start in range(0, len(others), BATCHES_AT_A_TIME):
             total.add(samples.read(others[start : start + BATCHES_AT_A_TIME]), grid)
-        folds.append(total.narrowed(WIDEST_IN_FOLDS))
+        folds.append(deepcopy(total))
     folds[1].subtract(folds[0])
     return [total, *folds]
 
 
-def _blocks(depth: int, widest: int) -> list[slice]:
-    count = math.ceil(depth / widest)
+def _blocks(depth: int) -> list[slice]:
+    count = math.ceil(depth / WIDEST)
     return [slice(depth * index // count, depth * (index + 1) // count) for index in range(count)]
 
 
