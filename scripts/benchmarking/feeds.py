@@ -1,7 +1,7 @@
-"""feeds.py MODEL CALIB VAL FOLDER OPTIONS: writes what the peers and the floor read.
+"""feeds.py MODEL FOLDER OPTIONS: writes what the peers and the floor read.
 
 That is the calibration data, preprocessed by trt-pipeline, as one .npz a batch; a copy of the model; and index.json.
-Unless VAL is empty, FOLDER/val gets what the floor needs of it.
+Where the options name validation data, FOLDER/val gets what the floor needs of it.
 """
 
 import json
@@ -14,6 +14,7 @@ import onnx
 
 from pipeline.core.errors import PipelineError
 from pipeline.core.graph.model_file import load_model
+from pipeline.core.recipe import Recipe
 from pipeline.core.recipe_file import make_recipe
 from pipeline.data.sources import Split, open_source
 
@@ -27,12 +28,12 @@ def copy_model(path: Path, folder: Path) -> None:
         shutil.copyfile(source, folder / name)
 
 
-def write_feeds(model_path: Path, data: Path, folder: Path, options: dict[str, str], split: Split) -> None:
-    recipe, model = make_recipe(**options), load_model(model_path)
+def write_feeds(model_path: Path, data: Path, folder: Path, recipe: Recipe, split: Split) -> None:
+    model = load_model(model_path)
     whole = open_source(data, model, recipe, split, labels=False)
     source = whole.spread(recipe.max_samples) if recipe.max_samples and split == "calib" else whole
     images = []
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for index, batch in enumerate(source):
         if split == "calib" or not whole.preprocessing:
             np.savez(folder / f"{index:07}.npz", *batch.feed.values())
@@ -43,12 +44,18 @@ def write_feeds(model_path: Path, data: Path, folder: Path, options: dict[str, s
     (folder / "index.json").write_text(json.dumps(index_values), "utf-8")
 
 
+def main(model: Path, folder: Path, options: dict[str, str]) -> None:
+    recipe = make_recipe(**options)
+    if recipe.calib is None:
+        sys.exit("The recipe names no calibration data. Give it a key `calib`.")
+    write_feeds(model, recipe.calib, folder, recipe, "calib")
+    copy_model(model, folder / "model")
+    if recipe.val is not None:
+        write_feeds(model, recipe.val, folder / "val", recipe, "val")
+
+
 if __name__ == "__main__":
     try:
-        model_file, calib, val, out, options = sys.argv[1:]
-        write_feeds(Path(model_file), Path(calib), Path(out), json.loads(options), "calib")
-        copy_model(Path(model_file), Path(out, "model"))
-        if val:
-            write_feeds(Path(model_file), Path(val), Path(out, "val"), json.loads(options), "val")
+        main(Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3]))
     except PipelineError as error:
         sys.exit(str(error))

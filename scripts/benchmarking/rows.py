@@ -92,8 +92,11 @@ class Bench:
     def prepare(self) -> int:
         """Writes the preprocessed data for the peers, and returns the number of samples."""
         _empty(self.feeds)
-        command: Command = [sys.executable, HERE / "feeds.py", self.model, self.calib, self.val or "", self.feeds]
-        run_logged([*command, json.dumps(self.data_options)], self.work / "feeds.log")
+        options = self.data_options | {"calib": str(self.calib)}
+        if self.val:
+            options["val"] = str(self.val)
+        command: Command = [sys.executable, HERE / "feeds.py", self.model, self.feeds, json.dumps(options)]
+        run_logged(command, self.work / "feeds.log")
         return int(json.loads((self.feeds / "index.json").read_text("utf-8"))["samples"])
 
     def measure(self, row: Row) -> Measurement:
