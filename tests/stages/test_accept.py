@@ -1,6 +1,7 @@
 """`accept`, from a moved release with neither its float model nor its data."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,17 @@ from tests.standins.models import refuse_with_the_capabilities
 from tests.standins.tensorrt import RTX, V8, V10, V11
 
 pytest_plugins = ["tests.standins.machine"]
-HEAVY = ("scipy", "matplotlib", "faster_coco_eval")
+ROOT = Path(trt_pipeline.__file__).parents[1]
+
+
+def modules_that_a_device_lacks():
+    dependencies = (ROOT / "pyproject.toml").read_text().partition("\ndependencies = [")[2].partition("\n]")[0]
+    on_a_device = re.findall(r"^[\w-]+", (ROOT / "requirements-device.txt").read_text(), re.MULTILINE)
+    lacking = set(re.findall(r'"([\w-]+)>', dependencies)) - set(on_a_device)
+    return sorted(name.replace("-", "_") for name in lacking)
+
+
+HEAVY = ["matplotlib", *modules_that_a_device_lacks()]
 
 
 @pytest.fixture(scope="module")
@@ -266,7 +277,7 @@ def test_a_device_imports_nothing_heavy(moved, images, tmp_path):
 import sys, trt_pipeline
 assert trt_pipeline.accept({str(moved)!r}, require="built").passed
 assert trt_pipeline.predict({str(moved)!r}, {str(images)!r}, save={str(tmp_path / "seen")!r}).results
+assert trt_pipeline.bench({str(moved)!r}).times
 print([name for name in {HEAVY} if name in sys.modules])
 """
-    root = Path(trt_pipeline.__file__).parents[1]
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=root).stdout == "[]\n"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT).stdout == "[]\n"
