@@ -125,7 +125,6 @@ def assert_right(outputs, net, feed, tolerance=2e-3):
 
 
 def test_doctor_reaches_executed(backend):
-    need_precision(backend, "int8")
     found = doctor_command(Recipe(**for_this_gpu(backend)))
     assert found.evidence == "executed" and "as a CUDA graph" in found.summary()
 
@@ -248,7 +247,7 @@ def test_the_latency_model_is_near_the_timing(backend, tmp_path, precision):
         pytest.skip(f"there is no built-in data sheet for {machine.find_gpu()}")
     net = heavy_net(8)
     data = net.save_feeds(tmp_path / "data", 2)
-    options = {"gpu": "auto", "trt_version": "rtx" if backend == RTX else installed_version(), **for_this_gpu(backend)}
+    options = {"trt_version": "rtx" if backend == RTX else installed_version(), **for_this_gpu(backend)}
     options |= {"precision": precision, "effort": "fast", "task": "raw", "min_retention": 0.5, "require": "executed"}
     report = pipeline.run(net.save(tmp_path / "model.onnx"), calib=data, val=data, out=tmp_path / "out", **options)
     (estimate,), checks = report.estimates, report.engine_checks

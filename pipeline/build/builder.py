@@ -33,6 +33,9 @@ WEIGHTS_MEMORY = re.compile(r"Total Weights Memory: (\d+)")
 CURRENT_NODE = re.compile(r"(?:Parsing node|Registering layer): (.+?) (?:\[\w+\]|for ONNX node)")
 INCONSISTENT_PROFILE = re.compile(r"not self-consistent|reshape (would change|changes) volume", re.IGNORECASE)
 MISSING_FROM_RTX = re.compile(r"has no runners that implement it|plugin creator version \d+ was not found")
+# TensorRT-RTX before 1.7 fails an internal check that lists the types of its Convs.
+NO_INT8_CONV = re.compile(r"cudnn_impl\.cpp:\d+: CHECK\(dtype == myelinTypeFloat")
+INT8_CONV_REMEDY = "Install TensorRT-RTX 1.7, or quantize a model that has Convs with --precision fp8 or fp16"
 # Without a GPU, RTX appends this to many errors, whatever their cause.
 NO_DRIVER_SUFFIX = re.compile(
     r"[;\s]*(\[\S+\] )?Error Code 1: Cuda Runtime \( ?\(cudaError 35[^)]*\)\)|\s*\(cudaError 35: CUDA driver[^)]*\)"
@@ -55,6 +58,10 @@ Message = tuple[str, str]  # severity and text
 
 class MissingOperator(MachineError):
     """TensorRT-RTX lacks an operator that classic TensorRT has."""
+
+
+class MissingInt8Conv(MachineError):
+    """This TensorRT-RTX builds MatMuls in INT8, but no Convs."""
 
 
 class InconsistentProfile(InputError):
@@ -161,6 +168,9 @@ def _raise_failure(request: Request, model: Model, reply: Reply, messages: list[
         raise InconsistentProfile(_explain(request, model, reply, Failure(message=readable(conflicts[0]))))
     if reply.failures:
         for failure in reply.failures:
+            if NO_INT8_CONV.search(failure.message):
+                builder = f"{BACKEND_TITLES[request.backend]} {reply.version}"
+                raise MissingInt8Conv(f"{builder} cannot build {model.label}: it has no INT8 Conv. {INT8_CONV_REMEDY}.")
             if not _only_rtx_lacks(request, failure):
                 raise MachineError(_explain(request, model, reply, failure))
         raise MissingOperator(_explain(request, model, reply, reply.failures[0]))

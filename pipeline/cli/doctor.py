@@ -10,10 +10,11 @@ import numpy as np
 import onnx.parser
 import onnxruntime
 
+from pipeline.build.builder import INT8_CONV_REMEDY, MissingInt8Conv
 from pipeline.build.job import BuildJob
 from pipeline.build.profiles import profiles_for
 from pipeline.build.runners import RUNNERS
-from pipeline.core.engine import BACKEND_TITLES, ENGINE_NAMES, Backend
+from pipeline.core.engine import BACKEND_TITLES, ENGINE_NAMES, Backend, BuildResult
 from pipeline.core.errors import MachineError, PipelineError
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import from_proto
@@ -35,10 +36,15 @@ trial (float[batch, 32, 16, 16] x) => (float[batch, 32, 16, 16] y) <float scale 
     x_real = DequantizeLinear(x_codes, scale, zero)
     w_codes = QuantizeLinear(w, scale, zero)
     w_real = DequantizeLinear(w_codes, scale, zero)
-    y = Conv<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(x_real, w_real)
+    y = PRODUCT(x_real, w_real)
 }
 """
-TRIAL_TOLERANCE = 1e-3  # of the output's amax; a chosen bound, tight because one INT8 Conv accumulates exactly
+# Each operator with its attributes, and the shape of its weights.
+TRIAL_PRODUCTS = {
+    "Conv": ("Conv<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>", (32, 32, 3, 3)),
+    "MatMul": ("MatMul", (16, 16)),
+}
+TRIAL_TOLERANCE = 1e-3  # of the output's amax; a chosen bound, tight because one INT8 layer accumulates exactly
 
 
 @dataclass
@@ -95,26 +101,26 @@ def doctor_command(recipe: Recipe) -> MachineReport:
     return found
 
 
-def trial_model() -> Model:
-    """Returns a model of one INT8 Conv with a dynamic batch."""
-    proto = onnx.parser.parse_model(TRIAL_GRAPH)
-    weight = np.random.default_rng(0).standard_normal((32, 32, 3, 3), np.float32)
+def trial_model(operator: str) -> Model:
+    """Returns a model of one INT8 Conv or MatMul with a dynamic batch."""
+    product, weight_shape = TRIAL_PRODUCTS[operator]
+    proto = onnx.parser.parse_model(TRIAL_GRAPH.replace("PRODUCT", product))
+    weight = np.random.default_rng(0).standard_normal(weight_shape, np.float32)
     proto.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
     return from_proto(proto, "the trial model")
 
 
 def _try_backend(found: MachineReport, backend: Backend, recipe: Recipe) -> None:
-    model, title = trial_model(), BACKEND_TITLES[backend]
+    title = BACKEND_TITLES[backend]
     options = Recipe(plugin=recipe.plugin, compute_capability=recipe.compute_capability).view(BuilderOptions)
-    job = BuildJob(model, read_plan(model), backend, options)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, ENGINE_NAMES[backend])
         try:
-            result = job.build(profiles_for(model, Recipe().view(ProfileOptions), {}), path).result
+            job, result = _build_trial(found, backend, options, path)
         except PipelineError as error:
             found.fail(title, error)
             return
-        checked = audit(job.plan, model, result.layers)
+        checked = audit(job.plan, job.model, result.layers)
         if not checked.passed:
             found.fail(title, f"{result.version} builds, but the audit says: {checked.summary()}")
             return
@@ -129,7 +135,24 @@ def _try_backend(found: MachineReport, backend: Backend, recipe: Recipe) -> None
             if missing:
                 found.rows.append((f"{title}, {name}", f"not tried: {missing}"))
             else:
-                _try_runner(found, f"{title}, {name}", name, path, model)
+                _try_runner(found, f"{title}, {name}", name, path, job.model)
+
+
+def _build_trial(
+    found: MachineReport, backend: Backend, options: BuilderOptions, path: Path
+) -> tuple[BuildJob, BuildResult]:
+    """Builds an INT8 Conv, or a MatMul where the builder has no such Conv. That one still serves transformers."""
+
+    def build(operator: str) -> tuple[BuildJob, BuildResult]:
+        model = trial_model(operator)
+        job = BuildJob(model, read_plan(model), backend, options)
+        return job, job.build(profiles_for(model, Recipe().view(ProfileOptions), {}), path).result
+
+    try:
+        return build("Conv")
+    except MissingInt8Conv:
+        found.rows.append((f"{BACKEND_TITLES[backend]}, INT8 Conv", f"missing. {INT8_CONV_REMEDY}"))
+        return build("MatMul")
 
 
 def _try_runner(found: MachineReport, subject: str, runner: str, path: Path, model: Model) -> None:

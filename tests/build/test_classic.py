@@ -13,7 +13,7 @@ from pipeline.data.sources import open_source
 from pipeline.execution.runtime import load_runtime
 from tests.graphs import Net, small_cnn
 from tests.standins.models import DYNAMIC, build, engines_in, half_net, qdq_net
-from tests.standins.tensorrt import V8, V10, V11, VERSIONS
+from tests.standins.tensorrt import NO_INT8_CONV, V8, V10, V11, VERSIONS
 
 pytest_plugins = ["tests.standins.machine"]
 every_version = pytest.mark.parametrize("version", VERSIONS)
@@ -90,6 +90,7 @@ def test_a_parser_error_names_the_node(classic, tmp_path, version):
         ("Error Code 2: OutOfMemory (no further information)", "OutOfMemory.*Free some memory"),
         ("Could not find any implementation for node w0 + conv1 + relu1.", r"node 'conv1' \(Conv\).*--fp32"),
         ("CUDA initialization failure with error: 35", "error: 35. Install a driver"),
+        (NO_INT8_CONV, "it has no INT8 Conv. .*--precision fp8"),
     ],
 )
 def test_a_failed_build_quotes_tensorrt(classic, tmp_path, message, expected):

@@ -33,6 +33,12 @@ def test_with_a_gpu_every_runner_is_tried(classic):
     assert "Stand-in GPU (compute capability 8.9)" in found.summary()
 
 
+def test_a_builder_without_int8_convs_is_tried_on_a_matmul(classic):
+    classic().has_int8_conv = False
+    found = doctor_command(Recipe(require="executed"))
+    assert "INT8 Conv  " in found.summary() and "--precision fp8" in found.summary()
+
+
 def test_a_wrong_answer_fails_the_trial(classic):
     classic().corrupt = lambda outputs: outputs["y"][1].fill(0)
     with pytest.raises(MachineError, match=r"pycuda +FAILED: .*disagrees"):

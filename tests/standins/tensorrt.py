@@ -31,6 +31,11 @@ PRODUCTS = {"Conv": "CaskConvolution", "Gemm": "CaskGemmConvolution", "MatMul": 
 SYNCHRONIZING = {"NonZero", "NonMaxSuppression", "If", "Loop"}  # the host waits for their results
 ACTIVATION_BYTES = 1024
 RTX_HEADER = b"vtrt" + bytes(20) + b"\x01"
+NO_INT8_CONV = (  # as TensorRT-RTX 1.6.1 says it
+    "IBuilder::buildSerializedNetwork: Error Code 1: Myelin ([myelin_graph.h:1259: attachExceptionMsgToGraph] "
+    "MyelinCheckException: cudnn_impl.cpp:89: CHECK(dtype == myelinTypeFloat || dtype == myelinTypeHalf || "
+    "dtype == myelinTypeBF16 || dtype == myelinTypeFP8E4M3) failed. )"
+)
 FORMATS = {
     "Int8": "Thirty-two wide channel vectorized row major Int8 format",
     "Half": "Channel major FP16 format where channel % 8 == 0",
@@ -44,6 +49,7 @@ class Controls(SimpleNamespace):
     def __init__(self):
         self.corrupt = None  # changes the outputs of a Q/DQ engine in place
         self.build_error = None
+        self.has_int8_conv = True
         self.failing_call = None
         self.runs_in_float = ()  # nodes whose Q/DQ the builder ignores
         self.plugins = {}  # operator type to the ONNX operator that computes it
@@ -257,6 +263,8 @@ def make_tensorrt(version, gpu, controls, rtx_names=None):
                     return f"Missing scale and zero-point for tensor {layer._outputs[0].name}"
         if not config._profiles and any(spec.static_shape is None for spec in network._model.inputs):
             return "Network has dynamic or shape inputs, but no optimization profile has been defined"
+        if has_qdq and not controls.has_int8_conv and any(node.op_type == "Conv" for node in network._model.nodes):
+            return NO_INT8_CONV
         return controls.build_error
 
     def precision_of(node, layer, network, config):
