@@ -43,10 +43,9 @@ from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.frames import MAX_DETECTIONS
 from pipeline.tasks.detection.layouts.rows import CandidatesHead
 from pipeline.tasks.images import sides_of
+from pipeline.tasks.reading import read_batch, screen_reference
 from pipeline.tasks.recognition.decide import is_blank
 from pipeline.tasks.restore import Restore
-from pipeline.verify.measure.screening import screen_reference
-from pipeline.verify.measure.tally import read_batch
 
 # A path, a height x width x 3 uint8 RGB array, a PIL image, a URL or a camera's index. For text: a text or a pair.
 # For audio: a path, samples, or samples and their rate.

@@ -19,10 +19,10 @@ from pipeline.tasks.detection.head import FinalHead
 from pipeline.tasks.detection.shapes import Keypoints, MaskPatch, Masks, OrientedBoxes
 from pipeline.tasks.embed import Embed
 from pipeline.tasks.images import shown_part
+from pipeline.tasks.reading import Reading
 from pipeline.tasks.restore import Restore
 from pipeline.tasks.semantic import Semantic
 from pipeline.tasks.task import Task
-from pipeline.verify.measure.tally import Reading
 
 TOP_CLASSES = 5
 Classes = int | str | Iterable[int | str]

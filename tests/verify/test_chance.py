@@ -9,13 +9,14 @@ from pipeline.core.options import GateLimits
 from pipeline.core.samples import Sample
 from pipeline.tasks.classify import Classify
 from pipeline.tasks.embed import Embed
+from pipeline.tasks.reading import Reading
 from pipeline.verify.gate.accuracy_checks import accuracy_checks
 from pipeline.verify.gate.verdict import apply_gate
 from pipeline.verify.measure import bootstrap
 from pipeline.verify.measure.combine import combined, with_model_error
 from pipeline.verify.measure.compare import evaluate
 from pipeline.verify.measure.conclude import conclude
-from pipeline.verify.measure.tally import Reading, Tally
+from pipeline.verify.measure.tally import Tally
 from pipeline.verify.report.schema import Report
 from tests.reports import evaluation, findings, score
 from tests.scenes import Made, compare, detector, labels, mild_noise, numbered

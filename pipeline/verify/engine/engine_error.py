@@ -16,11 +16,11 @@ from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.core.sqnr import ErrorSums
 from pipeline.execution.shapes import Point
+from pipeline.tasks.reading import Reading, read_batch, screen, screen_reference
 from pipeline.tasks.task import Task
 from pipeline.verify.engine.engine_checks import ErrorSplit, ShapeCheck
 from pipeline.verify.measure.output_error import ErrorTable, PartKey
-from pipeline.verify.measure.screening import screen, screen_reference
-from pipeline.verify.measure.tally import Reading, read_batch, reading_errors
+from pipeline.verify.measure.tally import reading_errors
 
 NOISE_RATIO = 4.0  # twice the ratio of noise powers that independent rounding gives, as a chosen margin
 # Chosen: it widens that ratio up to fivefold where a few values carry the noise, which then varies more.

@@ -15,9 +15,8 @@ from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.detection.frames import CONFIDENT, Frame, with_same_classes
 from pipeline.tasks.detection.layouts.rows import CandidatesHead
 from pipeline.tasks.images import input_size
+from pipeline.tasks.reading import read_batch, screen_reference
 from pipeline.tasks.task import OutputPart, Task
-from pipeline.verify.measure.screening import screen_reference
-from pipeline.verify.measure.tally import read_batch
 
 COMPARED_ROWS = 64  # chosen: few enough that a right engine lists them all among its candidates
 UNMATCHED_SHARE = 0.125  # chosen: rounding may still push a few off that list

@@ -11,11 +11,10 @@ from pipeline.core.options import Compute, TaskHints
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Source
 from pipeline.tasks.detection.detect import Detect
+from pipeline.tasks.reading import read_batch, screen_reference
 from pipeline.tasks.recognition.decide import task_for
 from pipeline.tasks.task import Task
 from pipeline.verify.gate.accuracy_checks import MIN_REFERENCE_METRIC, layout_advice
-from pipeline.verify.measure.screening import screen_reference
-from pipeline.verify.measure.tally import read_batch
 
 FIRST_SAMPLES = 8  # chosen: a detector that is read rightly nearly always scores on these
 

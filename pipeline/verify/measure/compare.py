@@ -10,13 +10,13 @@ from pipeline.core.runtime.parallel import in_order, over_shards
 from pipeline.core.runtime.progress import track
 from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays, Batch, Source
+from pipeline.tasks.reading import Reading, Screened, read_batch, screen, screen_reference
 from pipeline.tasks.task import Task
 from pipeline.verify.findings import Speed
 from pipeline.verify.measure.conclude import conclude
 from pipeline.verify.measure.evaluation import Evaluation
 from pipeline.verify.measure.metric_probe import MetricProbe, probe_metric
-from pipeline.verify.measure.screening import Screened, screen, screen_reference
-from pipeline.verify.measure.tally import Reading, Tally, read_batch
+from pipeline.verify.measure.tally import Tally
 from pipeline.verify.measure.user_metric import UserMetric
 
 # Chosen: enough runs for a median, at a few seconds' cost to the gate.

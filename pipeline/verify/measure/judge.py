@@ -15,10 +15,10 @@ from pipeline.core.runtime.progress import track, warn_unless_reported
 from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Batch, Source
 from pipeline.core.sqnr import MAX_DB
+from pipeline.tasks.reading import read_batch, screen, screen_reference
 from pipeline.tasks.task import POINTS, Task
 from pipeline.verify.measure.output_error import MAX_NOISE_RATIO
-from pipeline.verify.measure.screening import screen, screen_reference
-from pipeline.verify.measure.tally import Tally, read_batch
+from pipeline.verify.measure.tally import Tally
 from pipeline.verify.measure.worst_cases import worst_cases
 
 FEED_BYTES = 60 << 20  # a chosen memory budget; feeds that don't fit are read again

@@ -12,9 +12,8 @@ import numpy as np
 from pipeline.core.errors import InputError
 from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays, Source
+from pipeline.tasks.reading import read_batch, screen_reference
 from pipeline.tasks.task import Task
-from pipeline.verify.measure.screening import screen_reference
-from pipeline.verify.measure.tally import read_batch
 from pipeline.verify.measure.user_metric import UserMetric
 
 FIRST_SAMPLES = 32  # chosen: most metrics show their direction on these. One of rare events needs all the data

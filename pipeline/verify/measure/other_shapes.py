@@ -15,12 +15,12 @@ from pipeline.core.sqnr import ErrorSums
 from pipeline.core.wording import listed
 from pipeline.execution.shapes import feeds_at
 from pipeline.tasks.detection.detect import Detect
+from pipeline.tasks.reading import read_batch, screen, screen_reference
 from pipeline.tasks.task import Task
 from pipeline.verify.figures import decibels
 from pipeline.verify.findings import Check, checked
 from pipeline.verify.measure.output_error import ErrorTable, PartKey
-from pipeline.verify.measure.screening import screen, screen_reference
-from pipeline.verify.measure.tally import read_batch, reading_errors
+from pipeline.verify.measure.tally import reading_errors
 
 # All are chosen bounds.
 MOST_VALUES = 32 << 20  # in one feed, to bound memory. A larger batch is cut to fit

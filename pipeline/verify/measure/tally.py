@@ -10,30 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from pipeline.core.samples import Arrays, Batch, Sample
+from pipeline.core.samples import Batch
 from pipeline.core.sqnr import ErrorSums
+from pipeline.tasks.reading import Reading, Screened
 from pipeline.tasks.task import PredictionView, Task, TaskMetrics
 from pipeline.verify.measure.evaluation import Basis, Box, FeedShapes, WorstSample
 from pipeline.verify.measure.local_error import PartSums, part_sums
 from pipeline.verify.measure.output_error import ErrorTable, PartKey, noise_shares, sum_parts
-from pipeline.verify.measure.screening import Screened
 
 WORST_KEPT, SHOWN_CHARACTERS = 6, 400  # chosen: a few short examples for the report
 NOTHING_PREDICTED = (
     "The float model predicts next to nothing on this data, so the outputs were compared as raw tensors. "
     "Check the preprocessing, and use data like that of production."
 )
-
-
-class Reading(NamedTuple):
-    """One runner's outputs for one sample, with the decoded prediction and its grade."""
-
-    sample: Sample
-    outputs: Arrays
-    feed: Arrays
-    prediction: Any
-    grade: Any = None
-    user_metric: Any = None
 
 
 class SampleRecord(NamedTuple):
@@ -43,14 +32,6 @@ class SampleRecord(NamedTuple):
     agreement: Any
     grades: tuple[Any, Any]
     user_metric: tuple[Any, Any]
-
-
-def read_batch(task: Task, outputs: Arrays, batch: Batch) -> list[Reading]:
-    """Splits a batch's outputs by sample, and decodes each."""
-    split = zip(
-        batch.samples, task.split(batch.with_padding_zeroed(outputs), batch), task.split(batch.feed, batch), strict=True
-    )
-    return [Reading(sample, own, feed, task.read(own, feed)) for sample, own, feed in split]
 
 
 def reading_errors(task: Task, first: Reading, second: Reading) -> dict[PartKey, ErrorSums]:

@@ -1,15 +1,29 @@
-"""Making any runner's outputs safe to measure. What had to be repaired is a fault, and fails the gate."""
+"""Reading any runner's outputs: first made finite, then split by sample and decoded.
+
+What had to be repaired is a fault, and fails the gate.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.core.samples import Arrays
+from pipeline.core.samples import Arrays, Batch, Sample
 from pipeline.tasks.task import Task
 
 MAX_MAGNITUDE = 1e15  # chosen so that its square still fits a float32
+
+
+class Reading(NamedTuple):
+    """One runner's outputs for one sample, with the decoded prediction and its grade."""
+
+    sample: Sample
+    outputs: Arrays
+    feed: Arrays
+    prediction: Any
+    grade: Any = None
+    user_metric: Any = None
 
 
 @dataclass
@@ -19,6 +33,16 @@ class Screened:
     arrays: Arrays = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)  # by output
     non_finite: Counter[str] = field(default_factory=Counter)
+
+
+def read_batch(task: Task, outputs: Arrays, batch: Batch) -> list[Reading]:
+    """Splits a batch's outputs by sample, and decodes each."""
+    each_outputs = task.split(batch.with_padding_zeroed(outputs), batch)
+    each_feed = task.split(batch.feed, batch)
+    readings = []
+    for sample, own, feed in zip(batch.samples, each_outputs, each_feed, strict=True):
+        readings.append(Reading(sample, own, feed, task.read(own, feed)))
+    return readings
 
 
 def screen_reference(outputs: Arrays) -> Screened:
@@ -37,23 +61,31 @@ def screen(outputs: Arrays, reference: Arrays, task: Task) -> Screened:
     result = Screened()
     for name, value in reference.items():
         expected = _as_array(value)
-        given = _as_array(outputs[name]) if name in outputs else None
-        if given is None:
-            result.faults[name] = f"Output {name!r} is missing"
-        elif not task.fits(name, expected.shape, given.shape):
-            result.faults[name] = f"Output {name!r} has shape {list(given.shape)}, not {list(expected.shape)}"
-        elif _family(given) != _family(expected):
-            result.faults[name] = f"Output {name!r} has type {given.dtype}, not {expected.dtype}"
-        else:
-            result.arrays[name] = _finite(given)
-            if result.arrays[name] is not given and (count := _newly_non_finite(given, expected)):
-                result.faults[name], result.non_finite[name] = (
-                    f"Output {name!r} holds NaN or infinity, or a huge value",
-                    count,
-                )
-        if name not in result.arrays:
-            result.arrays[name] = np.zeros_like(expected)
+        if name not in outputs:
+            result.arrays[name], result.faults[name] = np.zeros_like(expected), f"Output {name!r} is missing"
+            continue
+        given = _as_array(outputs[name])
+        fault = _misfit(name, given, expected, task)
+        if fault:
+            result.arrays[name], result.faults[name] = np.zeros_like(expected), fault
+            continue
+        result.arrays[name] = _finite(given)
+        if result.arrays[name] is given:
+            continue
+        count = _newly_non_finite(given, expected)
+        if count:
+            result.faults[name] = f"Output {name!r} holds NaN or infinity, or a huge value"
+            result.non_finite[name] = count
     return result
+
+
+def _misfit(name: str, given: np.ndarray, expected: np.ndarray, task: Task) -> str | None:
+    """Returns why an output cannot be compared with the reference's, if it cannot."""
+    if not task.fits(name, expected.shape, given.shape):
+        return f"Output {name!r} has shape {list(given.shape)}, not {list(expected.shape)}"
+    if _family(given) != _family(expected):
+        return f"Output {name!r} has type {given.dtype}, not {expected.dtype}"
+    return None
 
 
 def _as_array(value: Any) -> np.ndarray:
