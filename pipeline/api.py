@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from pipeline.quantization.result import Quantized
+    from pipeline.release.exporters import ExportOutcome
     from pipeline.release.manifest import ReleaseCheck
     from pipeline.serving.media import SavedPredictions
     from pipeline.serving.predictor import Predictor
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from pipeline.stages.build import BuildOutcome
     from pipeline.stages.diff import Difference
     from pipeline.stages.explain import Explanation
-    from pipeline.stages.export_gate import ExportOutcome
     from pipeline.stages.lint import LintOutcome
     from pipeline.verify.report.schema import Report
 
@@ -201,7 +201,7 @@ def load(release: str | Path, *, check: bool = True, served: bool = True, **opti
     the model itself in place of the served graph.
     """
     from pipeline.core.recipe_file import make_recipe
-    from pipeline.stages.serve import load_command
+    from pipeline.stages.load import load_command
 
     return load_command(given_path(release, "DIR"), make_recipe(**options), check, served)
 

@@ -1,7 +1,7 @@
 """The formats in which other tools read an output folder's results. Most need a threshold for every float tensor."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnx import helper
@@ -26,6 +26,7 @@ from pipeline.execution.engine_file import with_ultralytics_header
 from pipeline.qdq.grid import Grid
 from pipeline.qdq.read.trained import strip_qdq
 from pipeline.release.export_guard import check_engine_is_current
+from pipeline.verify.report.schema import Report
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,25 @@ class ExportOptions(Options):
     rule: ThresholdRule
     compute: Compute
     given_options: frozenset[str]
+
+
+@dataclass(frozen=True)
+class ExportOutcome:
+    """What `export` wrote. Where the server's model failed its gate, that is only the page of the report."""
+
+    path: Path
+    note: str
+    version: int | None = None  # of a Triton model
+    report: Report | None = field(default=None, repr=False)  # on the server's model, where that has a gate of its own
+
+    @property
+    def passed(self) -> bool:
+        return self.report is None or self.report.passed
+
+    def summary(self) -> str:
+        if self.report is None or self.report.passed:
+            return f"Wrote {self.path}: {self.note}"
+        return f"Nothing was exported. {self.note}\n{self.report.summary()}"
 
 
 # Writes the file from the folder, and returns a sentence on what it holds.

@@ -104,7 +104,7 @@ def _frames(video: Video) -> Iterator[Picture]:
             yield Picture(pixels, name, number, video.is_live)
 
 
-class Recording(NamedTuple):
+class AudioClip(NamedTuple):
     """Float samples [frames, channels], and their rate."""
 
     samples: np.ndarray
@@ -122,7 +122,7 @@ def recordings_at(place: str | os.PathLike[str]) -> list[Path]:
     return files
 
 
-def recordings(inputs: Any, model_rate: int) -> Iterator[Path | Recording]:
+def recordings(inputs: Any, model_rate: int) -> Iterator[Path | AudioClip]:
     """Yields each input, in order. Samples without a rate have the model's."""
     if isinstance(inputs, str | os.PathLike):
         yield from recordings_at(inputs)
@@ -137,14 +137,14 @@ def recordings(inputs: Any, model_rate: int) -> Iterator[Path | Recording]:
         raise InputError(f"A recording is a {type(inputs).__name__}. Give a path, or an array of samples and its rate.")
 
 
-def decoded(recording: Path | Recording) -> Recording:
+def decoded(recording: Path | AudioClip) -> AudioClip:
     """Returns the samples, which are read if they are a file's."""
     if isinstance(recording, Path):
-        return Recording(*read_audio(recording, "Replace it, or leave it out"))
+        return AudioClip(*read_audio(recording, "Replace it, or leave it out"))
     return recording
 
 
-def _as_recording(given: Any, rate: int) -> Recording:
+def _as_recording(given: Any, rate: int) -> AudioClip:
     samples = to_numpy(given)
     if samples.ndim == 1:
         samples = samples[:, None]
@@ -153,4 +153,4 @@ def _as_recording(given: Any, rate: int) -> Recording:
             f"A recording is {samples.dtype} {list(np.shape(given))} at {rate} Hz. Give floats in -1..1, as [frames] "
             "or [frames, channels], and several recordings as a list."
         )
-    return Recording(samples, rate)
+    return AudioClip(samples, rate)

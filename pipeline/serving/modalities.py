@@ -35,8 +35,8 @@ from pipeline.data.sources import open_source
 from pipeline.data.text.tables import TEXT_SUFFIXES, read_text_rows
 from pipeline.data.text.tokenizing import Tokenizing
 from pipeline.release.deployment import Deployment, Interface
-from pipeline.serving.inputs import Recording, decoded, pictures, recordings, texts
-from pipeline.serving.preparing import Prepared, host_pixels, prepared_picture
+from pipeline.serving.inputs import AudioClip, decoded, pictures, recordings, texts
+from pipeline.serving.preparing import PreparedInput, host_pixels, prepared_picture
 from pipeline.serving.route import Route
 from pipeline.tasks.images import sides_of
 
@@ -56,7 +56,7 @@ class Modality:
         """Returns whether this is one input that needs no reading, and so no other thread."""
         return False
 
-    def prepared(self, route: Route, inputs: Any) -> Iterator[Prepared]:
+    def prepared(self, route: Route, inputs: Any) -> Iterator[PreparedInput]:
         """Returns each of the caller's inputs as a feed of one row."""
         raise InputError(
             f"{route.folder} was not verified on images, so their preprocessing is unknown. "
@@ -102,7 +102,7 @@ class Images(Modality):
     def is_single(self, inputs: Any) -> bool:
         return isinstance(inputs, np.ndarray) and inputs.ndim != 4
 
-    def prepared(self, route: Route, inputs: Any) -> Iterator[Prepared]:
+    def prepared(self, route: Route, inputs: Any) -> Iterator[PreparedInput]:
         """Files are read on other threads. Pixels are resized at once, since their owner may use them again."""
         return overlapped(
             partial(prepared_picture, route), pictures(inputs), is_urgent=lambda each: each.pixels is not None
@@ -167,9 +167,9 @@ class Texts(Modality):
     def is_single(self, inputs: Any) -> bool:
         return isinstance(inputs, str)
 
-    def prepared(self, route: Route, inputs: Any) -> Iterator[Prepared]:
+    def prepared(self, route: Route, inputs: Any) -> Iterator[PreparedInput]:
         for parts in texts(inputs):
-            yield Prepared(self._feed(parts), Sample("text", text=parts[0]))
+            yield PreparedInput(self._feed(parts), Sample("text", text=parts[0]))
 
     def inputs_to_time(self, given: Any) -> tuple[Sequence[Any], str]:
         if given is None:
@@ -199,9 +199,9 @@ class Recordings(Modality):
 
     audio: AudioInput
 
-    def prepared(self, route: Route, inputs: Any) -> Iterator[Prepared]:
+    def prepared(self, route: Route, inputs: Any) -> Iterator[PreparedInput]:
         given = recordings(inputs, self.audio.rate)
-        return overlapped(self._prepare, given, is_urgent=lambda each: isinstance(each, Recording))
+        return overlapped(self._prepare, given, is_urgent=lambda each: isinstance(each, AudioClip))
 
     def inputs_to_time(self, given: Any) -> tuple[Sequence[Any], str]:
         if given is None:
@@ -213,14 +213,14 @@ class Recordings(Modality):
     def generated_feed(self, seed: int) -> Arrays:
         return self._prepare(self._generated(seed)).feed
 
-    def _generated(self, seed: int) -> Recording:
+    def _generated(self, seed: int) -> AudioClip:
         length = self._opt_shape(self.audio.input_name)[-1]
-        return Recording(generated_sound(seed, length), self.audio.rate)
+        return AudioClip(generated_sound(seed, length), self.audio.rate)
 
-    def _prepare(self, recording: Path | Recording) -> Prepared:
+    def _prepare(self, recording: Path | AudioClip) -> PreparedInput:
         source = str(recording) if isinstance(recording, Path) else None
         feed = self.audio.feed(*decoded(recording), source or "A recording")
-        return Prepared(feed, Sample(source or "recording"), source)
+        return PreparedInput(feed, Sample(source or "recording"), source)
 
     def _open(self, path: Path, model: Model, options: DataOptions) -> Source:
         return super()._open(path, model, replace(options, sample_rate=self.audio.rate, waveform=self.audio.scale))

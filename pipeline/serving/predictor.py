@@ -22,7 +22,7 @@ from pipeline.serving.inputs import Picture, as_rgb, pictures
 from pipeline.serving.modalities import modality_of
 from pipeline.serving.opening import OpenedRelease, recognized_task, stored_task
 from pipeline.serving.preparing import (
-    Prepared,
+    PreparedInput,
     batches,
     host_pixels,
     prepared_picture,
@@ -30,10 +30,10 @@ from pipeline.serving.preparing import (
 )
 from pipeline.serving.results import (
     Classes,
+    DetectionFilter,
     DetectionResult,
     Prediction,
     RestoreResult,
-    Wanted,
     checked_limits,
     detections_of,
     result_of,
@@ -166,7 +166,7 @@ class Predictor:
                 self._plain = self._open(FoundEngine(self.release, self.deployment, self._options))
             return self._plain
 
-    def _one_frame(self, image: np.ndarray, wanted: Wanted) -> Prediction:
+    def _one_frame(self, image: np.ndarray, wanted: DetectionFilter) -> Prediction:
         """The shortest way: no thread, and the image is resized straight into the runner's memory."""
         route, shapes, geometries = self.route, self._frame_shapes, []
         preprocessing = route.interface.preprocessing
@@ -179,16 +179,16 @@ class Predictor:
         (result,) = self._decoded(route, outputs, Batch(self._blank, (Sample("", None, geometries[0]),)), wanted)
         return result or self._from_every_anchor(prepared_picture(route, Picture(image)), wanted)
 
-    def _in_batches(self, prepared: Iterator[Prepared], wanted: Wanted) -> Iterator[Prediction]:
+    def _in_batches(self, prepared: Iterator[PreparedInput], wanted: DetectionFilter) -> Iterator[Prediction]:
         """A tensor on the GPU runs on the caller's thread, whose CUDA stream wrote it and may write it again."""
         work = partial(self._results_of, self.route, wanted=wanted)
         for results in overlapped(work, batches(self.route, prepared), is_urgent=lambda group: group[0].runs_alone):
             yield from results
 
-    def _results_of(self, route: Route, group: list[Prepared], wanted: Wanted) -> list[Prediction]:
+    def _results_of(self, route: Route, group: list[PreparedInput], wanted: DetectionFilter) -> list[Prediction]:
         """Runs inputs of one shape, in as many batches as the profiles demand."""
         found: list[Prediction | None] = []
-        for batch in Prepared.joined(group, route.profiles, self.release.folder):
+        for batch in PreparedInput.joined(group, route.profiles, self.release.folder):
             found += self._decoded(route, route.run(batch.feed), batch, wanted)
         results = []
         for each, result in zip(group, found, strict=True):
@@ -196,7 +196,7 @@ class Predictor:
             results.append(replace(result, source=each.source, frame=each.frame) if each.source else result)
         return results
 
-    def _decoded(self, route: Route, outputs: Arrays, batch: Batch, wanted: Wanted) -> list[Prediction | None]:
+    def _decoded(self, route: Route, outputs: Arrays, batch: Batch, wanted: DetectionFilter) -> list[Prediction | None]:
         """Returns each sample's result, or None where it needs more candidates than the served graph gives."""
         task = route.task
         if isinstance(task, Detect) and isinstance(task.head, CandidatesHead):
@@ -207,7 +207,7 @@ class Predictor:
             route.task = None if is_blank(task, outputs, batch) else task
         return [result_of(task, reading, wanted) for reading in read_batch(task, outputs, batch)]
 
-    def _from_every_anchor(self, prepared: Prepared, wanted: Wanted) -> Prediction:
+    def _from_every_anchor(self, prepared: PreparedInput, wanted: DetectionFilter) -> Prediction:
         """Runs a crowded image again, through the model itself."""
         own, pixels = self.deployment.preprocessing, self.route.interface.preprocessing
         assert own is not None and pixels is not None
@@ -238,7 +238,7 @@ class Predictor:
 
         def restore(tile: np.ndarray) -> np.ndarray:
             feed, geometry = sized.feed(tile)
-            (result,) = self._results_of(route, [Prepared(feed, Sample("", None, geometry))], Wanted())
+            (result,) = self._results_of(route, [PreparedInput(feed, Sample("", None, geometry))], DetectionFilter())
             assert isinstance(result, RestoreResult)
             return result.image
 
@@ -247,7 +247,7 @@ class Predictor:
 
 
 def _of_candidates(
-    task: Detect, head: CandidatesHead, outputs: Arrays, batch: Batch, row: int, wanted: Wanted
+    task: Detect, head: CandidatesHead, outputs: Arrays, batch: Batch, row: int, wanted: DetectionFilter
 ) -> DetectionResult | None:
     sample, floor = batch.samples[row], task.conf if wanted.conf is None else wanted.conf
     assert sample.geometry is not None

@@ -22,7 +22,7 @@ from pipeline.serving.route import Route
 TILE_MARGIN = 32
 
 
-class Prepared(NamedTuple):
+class PreparedInput(NamedTuple):
     """One input, as a feed of one row."""
 
     feed: Arrays
@@ -32,7 +32,7 @@ class Prepared(NamedTuple):
     runs_alone: bool = False  # it lies on the GPU, or must not wait for later frames
 
     @staticmethod
-    def joined(group: Sequence["Prepared"], profiles: list[Profile], subject: object) -> Iterator[Batch]:
+    def joined(group: Sequence["PreparedInput"], profiles: list[Profile], subject: object) -> Iterator[Batch]:
         """Joins inputs of one shape into batches that a profile takes."""
         feed = group[0].feed
         if len(group) > 1:
@@ -47,7 +47,7 @@ class Prepared(NamedTuple):
             yield Batch({name: array[rows] for name, array in feed.items()}, own, padding=len(rows) - len(own))
 
 
-def prepared_picture(route: Route, picture: Picture) -> Prepared:
+def prepared_picture(route: Route, picture: Picture) -> PreparedInput:
     """Reads and resizes an image. One that lies on the GPU as the engine takes it stays there."""
     preprocessing = route.interface.preprocessing
     assert preprocessing is not None
@@ -55,11 +55,11 @@ def prepared_picture(route: Route, picture: Picture) -> Prepared:
     if is_on_gpu(picture.pixels) and _takes_as_it_is(route, (1, *picture.pixels.shape)):
         size = preprocessing.width, preprocessing.height
         sample = Sample(name, None, Geometry(size, size, (1, 1), (0, 0)))
-        return Prepared({preprocessing.input_name: picture.pixels[None]}, sample, runs_alone=True)
+        return PreparedInput({preprocessing.input_name: picture.pixels[None]}, sample, runs_alone=True)
     if is_on_gpu(picture.pixels) and route.engine:
         _warn_of_the_host(preprocessing.width, preprocessing.height)
     feed, geometry = preprocessing.feed(host_pixels(picture))
-    return Prepared(feed, Sample(name, Path(name), geometry), picture.source, picture.frame, picture.is_live)
+    return PreparedInput(feed, Sample(name, Path(name), geometry), picture.source, picture.frame, picture.is_live)
 
 
 def host_pixels(picture: Picture) -> np.ndarray:
@@ -69,9 +69,9 @@ def host_pixels(picture: Picture) -> np.ndarray:
     return as_rgb(to_numpy(picture.pixels))
 
 
-def batches(route: Route, prepared: Iterator[Prepared]) -> Iterator[list[Prepared]]:
+def batches(route: Route, prepared: Iterator[PreparedInput]) -> Iterator[list[PreparedInput]]:
     """Groups neighbours of one shape. What was read before an error is still given."""
-    group: list[Prepared] = []
+    group: list[PreparedInput] = []
     try:
         for each in prepared:
             if group and (each.runs_alone or _shapes(each) != _shapes(group[0])):
@@ -89,7 +89,7 @@ def batches(route: Route, prepared: Iterator[Prepared]) -> Iterator[list[Prepare
         yield group
 
 
-def _shapes(prepared: Prepared) -> list[tuple[int, ...]]:
+def _shapes(prepared: PreparedInput) -> list[tuple[int, ...]]:
     return [array.shape for array in prepared.feed.values()]
 
 

@@ -28,7 +28,7 @@ TOP_CLASSES = 5
 Classes = int | str | Iterable[int | str]
 
 
-class Wanted(NamedTuple):
+class DetectionFilter(NamedTuple):
     """The limits on detections. None is the gate's own."""
 
     conf: float | None = None
@@ -37,11 +37,13 @@ class Wanted(NamedTuple):
     max_det: int | None = None
 
 
-def checked_limits(task: Task | None, names: list[str], conf: Any, iou: Any, classes: Any, max_det: Any) -> Wanted:
+def checked_limits(
+    task: Task | None, names: list[str], conf: Any, iou: Any, classes: Any, max_det: Any
+) -> DetectionFilter:
     """Validates the caller's limits. `task` is None where the release does not record it."""
     if conf is iou is classes is max_det is None:
-        return Wanted()
-    for name, value in Wanted(conf, iou, classes, max_det)._asdict().items():
+        return DetectionFilter()
+    for name, value in DetectionFilter(conf, iou, classes, max_det)._asdict().items():
         if value is None:
             continue
         if task and not isinstance(task, Detect):
@@ -54,11 +56,11 @@ def checked_limits(task: Task | None, names: list[str], conf: Any, iou: Any, cla
     if iou is not None and isinstance(task, Detect) and isinstance(task.head, FinalHead):
         raise InputError("iou is the threshold of NMS, and this model gives final detections. Drop it.")
     if classes is None:
-        return Wanted(conf, iou, None, max_det)
+        return DetectionFilter(conf, iou, None, max_det)
     if isinstance(classes, str) or not isinstance(classes, Iterable):
         classes = [classes]
     indices = [index for each in classes for index in _indices(each, names)]
-    return Wanted(conf, iou, tuple(indices), max_det)
+    return DetectionFilter(conf, iou, tuple(indices), max_det)
 
 
 def _indices(given: Any, names: list[str]) -> list[int]:
@@ -204,7 +206,7 @@ class RawResult(Result):
 Prediction = DetectionResult | ClassResult | SemanticResult | RestoreResult | EmbeddingResult | TextResult | RawResult
 
 
-def result_of(task: Task, reading: Reading, wanted: Wanted) -> Prediction:
+def result_of(task: Task, reading: Reading, wanted: DetectionFilter) -> Prediction:
     """Returns the typed result for one sample, from the prediction that the gate would score."""
     prediction, geometry = reading.prediction, reading.sample.geometry
     if isinstance(task, Detect):
@@ -244,7 +246,7 @@ def run_lengths(mask: np.ndarray) -> dict[str, Any]:
     return {"size": list(mask.shape), "counts": text.decode()}
 
 
-def detections_of(task: Detect, frame: Frame, sample: Sample, wanted: Wanted) -> DetectionResult:
+def detections_of(task: Detect, frame: Frame, sample: Sample, wanted: DetectionFilter) -> DetectionResult:
     """Returns one image's objects."""
     floor = task.conf if wanted.conf is None else wanted.conf
     overlap = NMS_IOU if wanted.iou is None else wanted.iou

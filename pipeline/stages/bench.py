@@ -24,7 +24,7 @@ from pipeline.served.graph import served_graph
 from pipeline.serving.frame_times import FrameTimes, time_frames
 from pipeline.serving.modalities import modality_of
 from pipeline.serving.predictor import Predictor
-from pipeline.stages.serve import load_command
+from pipeline.stages.load import load_command
 from pipeline.verify.engine.without_float_model import unquantized
 
 STAGES = {"prepare": "Prepare", "runtime": "Engine and copies", "decode": "Decode", "frame": "Frame"}

@@ -2,9 +2,8 @@
 
 import shutil
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import hash_file
@@ -16,6 +15,7 @@ from pipeline.core.recipe_file import full_data_paths, given_values, make_recipe
 from pipeline.data.forms import PREPROCESSING_OPTIONS
 from pipeline.data.sources import open_source
 from pipeline.release.export_guard import was_exported
+from pipeline.release.exporters import ExportOutcome
 from pipeline.release.privacy import public_report
 from pipeline.release.workspace import Workspace
 from pipeline.serving.opening import OpenedRelease
@@ -33,25 +33,6 @@ GATE_OPTIONS = (
     *("min_sqnr", "gate_on_bound", "conf"),
 )
 VALIDATION_OPTIONS = ("val", "images", "classes", "skip_corrupt")
-
-
-@dataclass(frozen=True)
-class ExportOutcome:
-    """What `export` wrote. Where the server's model failed its gate, that is only the page of the report."""
-
-    path: Path
-    note: str
-    version: int | None = None  # of a Triton model
-    report: Report | None = field(default=None, repr=False)  # on the server's model, where that has a gate of its own
-
-    @property
-    def passed(self) -> bool:
-        return self.report is None or self.report.passed
-
-    def summary(self) -> str:
-        if self.report is None or self.report.passed:
-            return f"Wrote {self.path}: {self.note}"
-        return f"Nothing was exported. {self.note}\n{self.report.summary()}"
 
 
 def changed_gate_options(release: OpenedRelease, recipe: Recipe) -> list[str]:
@@ -131,13 +112,9 @@ class ExportGate:
         """Returns the `run` that makes the release anew, for this server."""
         folder, defaults = self.release.folder, recipe_values(Recipe())
         recorded = {**self.release.recorded, **private_options(folder / STATS)}
-        options: dict[str, Any] = {
-            name: value for name, value in recorded.items() if value != defaults.get(name, value)
-        }
-        options |= given_values(self.recipe, *GATE_OPTIONS, *VALIDATION_OPTIONS) | {
-            "serve": self.view.server,
-            "out": folder,
-        }
+        options = {name: value for name, value in recorded.items() if value != defaults.get(name, value)}
+        options |= given_values(self.recipe, *GATE_OPTIONS, *VALIDATION_OPTIONS)
+        options |= {"serve": self.view.server, "out": folder}
         return Invocation(folder / FLOAT_MODEL, None, options)
 
     def _recorded_paths(self) -> list[Path]:

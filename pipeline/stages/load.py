@@ -1,4 +1,4 @@
-"""Loading a release."""
+"""`load`: a release, opened for `infer` and `predict`."""
 
 from pathlib import Path
 
@@ -8,10 +8,7 @@ from pipeline.core.output_folder import DEPLOY
 from pipeline.core.recipe import Recipe
 from pipeline.data.forms import PREPROCESSING_OPTIONS
 from pipeline.data.model.classes import renamed_classes
-from pipeline.serving.opening import (
-    open_release,
-    refuse_changes,
-)
+from pipeline.serving.opening import open_release, refuse_changes
 from pipeline.serving.predictor import Predictor
 
 READING_OPTIONS = ("task", "layout", "decoder", "classes", "conf", "charset", "sample_rate", "waveform")
@@ -21,7 +18,8 @@ def load_command(place: Path, recipe: Recipe, check: bool, served: bool = True) 
     """Opens a release for inference."""
     if recipe.require == "built":
         raise InputError("--require built says nothing of what runs. Give `executed` to insist on the engine.")
-    given = {name: getattr(recipe, name) for name in recipe.given_options & {*PREPROCESSING_OPTIONS, *READING_OPTIONS}}
+    names = recipe.given_options & {*PREPROCESSING_OPTIONS, *READING_OPTIONS}
+    given = {name: getattr(recipe, name) for name in names}
     release = open_release(place, given, check)
     if (place / DEPLOY).is_file():
         refuse_changes(release, recipe.view(DataOptions))
