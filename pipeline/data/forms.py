@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from pipeline.core.errors import InputError
 from pipeline.core.options import DataOptions
+from pipeline.core.recipe import flag_of
 from pipeline.data.json_files import is_json_list
 from pipeline.data.labels.lists import read_label_list
 from pipeline.data.listing import ARRAY_SUFFIXES, AUDIO_SUFFIXES, IMAGE_SUFFIXES, exists, files_under
@@ -42,7 +43,7 @@ def refuse_unread_options(paths: Iterable[Path], options: DataOptions) -> None:
                 continue
             if paths and not any(readers & _possible_forms(path, options) for path in paths):
                 data = " or ".join(map(str, paths))
-                raise InputError(f"--{name.replace('_', '-')} does not apply to {data}: it {explanation}.")
+                raise InputError(f"{flag_of(name)} does not apply to {data}: it {explanation}.")
             break
 
 

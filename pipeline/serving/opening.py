@@ -16,6 +16,7 @@ from pipeline.core.locations import located, private_options
 from pipeline.core.options import DataOptions, TaskHints
 from pipeline.core.output_folder import BUILD_RECORD, DEPLOY, MANIFEST, MODEL, PLAN, REPORT, SERVED_MODEL, STEPS
 from pipeline.core.plan import Plan, load_plan
+from pipeline.core.recipe import flag_of
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.samples import Arrays, Batch
 from pipeline.data.audio import audio_input_for, takes_a_waveform
@@ -129,7 +130,7 @@ def refuse_changes(release: OpenedRelease, given: DataOptions) -> None:
         changed.append("decoder")
     if changed:
         raise InputError(
-            f"{release.folder} was not verified with this --{changed[0].replace('_', '-')}, and is served as its "
+            f"{release.folder} was not verified with this {flag_of(changed[0])}, and is served as its "
             f"{DEPLOY} says. Drop the option, or run `verify` with it."
         )
 

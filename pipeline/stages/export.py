@@ -9,7 +9,7 @@ from pipeline.core.destination import check_replaceable, replacing_only_ours
 from pipeline.core.errors import InputError
 from pipeline.core.files import hash_file, hash_values, scratch_folder
 from pipeline.core.output_folder import EXPORTED, LAST_GOOD, MANIFEST, MODEL, SERVED_MODEL, STEPS, WORK
-from pipeline.core.recipe import Recipe
+from pipeline.core.recipe import Recipe, flag_of
 from pipeline.core.recipe_file import FIELDS, given_values
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Batch, Sample
@@ -78,7 +78,7 @@ def check_export_options(folder: Path, format: str, recipe: Recipe, flags: Colle
     read = READ_BY_FORMAT[format]
     for name in flags:
         if name in FIELDS and name not in read:
-            raise InputError(f"--{name.replace('_', '-')} has no effect on --format {format}. Drop it.")
+            raise InputError(f"{flag_of(name)} has no effect on --format {format}. Drop it.")
     manifest = load_manifest(folder / MANIFEST) if (folder / MANIFEST).is_file() else None
     if "require" in recipe.given_options and not (manifest and reaches(manifest.evidence, recipe.require)):
         found = f"its evidence is {manifest.evidence}" if manifest else "it has no verdict"
@@ -180,7 +180,9 @@ def _served_for_triton(
         raise InputError(f"The NMS of {release.folder} cannot be put into its graph. Use --format triton-python.")
     unused = changed_gate_options(release, recipe)
     if unused:
-        raise InputError(f"The release's gate has judged its served graph, so `{unused[0]}` has no effect. Drop it.")
+        raise InputError(
+            f"The release's gate has judged its served graph, so `{unused[0]}` has no effect. Drop it."
+        )
     return own.served_by(release), None
 
 

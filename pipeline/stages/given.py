@@ -15,7 +15,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.files import given_path, write_atomic
 from pipeline.core.graph.model_file import EXTERNAL_DATA_BYTES, from_proto, save_model
 from pipeline.core.options import DataOptions
-from pipeline.core.recipe import COMMAND_OPTIONS, PUBLIC_NAMES, Recipe
+from pipeline.core.recipe import COMMAND_OPTIONS, PUBLIC_NAMES, Recipe, flag_of
 from pipeline.core.recipe_file import FIELD_NAMES, FIELDS, make_recipe, output_folder
 from pipeline.core.runtime.progress import log
 from pipeline.data.forms import exists_here, refuse_unread_options
@@ -78,7 +78,7 @@ def _check_keywords(options: Mapping[str, Any], recipe: Recipe, command: str) ->
         raise InputError(f"{calib} does not exist, so it cannot be compared with --val. Correct --calib, or drop it.")
     for name in ("targets", "label_column"):
         if command == "run" and name in keywords and recipe.val is None:
-            raise InputError(f"--{name.replace('_', '-')} names labels, which are read only for --val. Give that too.")
+            raise InputError(f"{flag_of(name)} names labels, which are read only for --val. Give that too.")
 
 
 def check_data_options(recipe: Recipe) -> None:

@@ -210,3 +210,8 @@ def test_data_options_change_the_recorded_ones_and_keep_the_rest(tmp_path):
 def test_a_flag_that_the_format_does_not_read_is_refused(quantized, format, flag):
     with pytest.raises(InputError, match=f"--{flag} has no effect on --format {format}"):
         export_command(quantized / "out", format, None, make_recipe(**{flag: "max"}), [flag])
+
+
+def test_a_refused_keyword_is_named_by_its_real_flag(quantized):
+    with pytest.raises(InputError, match="--float has no effect"):
+        pipeline.export(quantized / "out", "thresholds", float="fp16")
