@@ -13,6 +13,7 @@ from onnx import NodeProto
 
 from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.operators import (
+    CONV_OPS,
     EPILOGUE_OPS,
     FEATURE_MAP_MOVES,
     LAYER_OPS,
@@ -161,7 +162,7 @@ class FusedGraph(Dataflow):
 
     @cached_property
     def _feeding_layers(self) -> set[str]:
-        convs = (node.input[0] for node in self.nodes if "Conv" in node.op_type and node.name not in self._decode)
+        convs = (node.input[0] for node in self.nodes if node.op_type in CONV_OPS and node.name not in self._decode)
         return upstream(self.model.nodes, convs, value_reads)
 
     @cached_property
@@ -170,7 +171,7 @@ class FusedGraph(Dataflow):
 
     def _in_kernel(self, layer: NodeProto) -> list[NodeProto]:
         """Returns the nodes that run in a layer's kernel: its epilogue, with a residual Add before the activation."""
-        if "Conv" in layer.op_type and not self.generation.fuses_activations:
+        if layer.op_type in CONV_OPS and not self.generation.fuses_activations:
             return []
         run = self._epilogue(layer)
         end = (run or [layer])[-1].output[0]

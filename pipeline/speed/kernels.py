@@ -14,6 +14,7 @@ from pipeline.core.graph.layer import multiply_adds
 from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import attribute
 from pipeline.core.graph.operators import (
+    CONV_OPS,
     FEATURE_MAP_MOVES,
     LAYER_OPS,
     LAYOUT_OPS,
@@ -224,7 +225,7 @@ class _Lowering:
                 self.found.append(Kernel(tensor, "reformat", dtype, 0, moved))
 
     def _layer(self, group: FusedGroup) -> None:
-        entry, is_conv = self.plan.nodes[group.name], "Conv" in group.ops[0]
+        entry, is_conv = self.plan.nodes[group.name], group.ops[0] in CONV_OPS
         dtype = float_type = self._float_type(entry)
         if entry.quantized:
             dtype = entry.precision

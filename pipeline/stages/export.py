@@ -180,9 +180,7 @@ def _served_for_triton(
         raise InputError(f"The NMS of {release.folder} cannot be put into its graph. Use --format triton-python.")
     unused = changed_gate_options(release, recipe)
     if unused:
-        raise InputError(
-            f"The release's gate has judged its served graph, so `{unused[0]}` has no effect. Drop it."
-        )
+        raise InputError(f"The release's gate has judged its served graph, so `{unused[0]}` has no effect. Drop it.")
     return own.served_by(release), None
 
 

@@ -62,9 +62,7 @@ class ExportGate:
         if gate.val is None or not (folder / FLOAT_MODEL).is_file():
             lacking = "Give --val" if gate.val is None else f"Restore {FLOAT_MODEL}"
             if unused := changed_gate_options(self.release, self.recipe):
-                raise InputError(
-                    f"The export cannot be gated, so `{unused[0]}` would have no effect. {lacking}."
-                )
+                raise InputError(f"The export cannot be gated, so `{unused[0]}` would have no effect. {lacking}.")
             return ExportOutcome(staged, f"It was not gated with {self.view.difference}. {lacking} for that.")
         report = self._measured(gate)
         shown = public_report(report, [folder, folder / FLOAT_MODEL, *named_paths(gate), *self._recorded_paths()])

@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input
-from pipeline.core.graph.operators import MULTIPLYING_OPS, RECURRENT_OPS, WEIGHTED_OPS, weight_axis
+from pipeline.core.graph.operators import CONV_OPS, MULTIPLYING_OPS, RECURRENT_OPS, WEIGHTED_OPS, weight_axis
 
 ELLIPSIS_LABELS = "0123456789"
 
@@ -78,7 +78,7 @@ class Layer:
     @property
     def kernel_volume(self) -> int:
         """The number of spatial kernel elements; 1 for Gemm and MatMul."""
-        return math.prod(self.weight.shape[2:]) if "Conv" in self.node.op_type else 1
+        return math.prod(self.weight.shape[2:]) if self.node.op_type in CONV_OPS else 1
 
     @property
     def depth(self) -> int:

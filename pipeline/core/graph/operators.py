@@ -13,9 +13,10 @@ TYPE_RANGES = {"int8": (-128, 127), "uint8": (0, 255), "fp8": (-448, 448)}  # of
 NMS = "NonMaxSuppression"
 
 # Layers: the operators that hold multiply-adds.
-WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+CONV_OPS = ("Conv", "ConvTranspose")
+WEIGHTED_OPS = (*CONV_OPS, "Gemm", "MatMul")
 MATRIX_OPS = ("Conv", "Gemm", "MatMul")  # a weight matrix times the input, or its im2col
-BIASED_OPS = ("Conv", "ConvTranspose", "Gemm")  # the bias is their third input
+BIASED_OPS = (*CONV_OPS, "Gemm")  # the bias is their third input
 PRODUCT_OPS = (*WEIGHTED_OPS, "Einsum")  # of their first two inputs
 COMPOSITE_OPS = ("Einsum", "Attention")  # they hold matrix products, and are rewritten as MatMuls
 RECURRENT_OPS = ("LSTM", "GRU", "RNN")
@@ -30,6 +31,8 @@ SLICING_OPS = ("Split", "Slice", "Gather")
 DATA_MOVEMENT_OPS = (*LAYOUT_OPS, *SLICING_OPS, "Pad", "MaxPool", "DepthToSpace", "SpaceToDepth")  # of one input
 COPYING_OPS = (*DATA_MOVEMENT_OPS, "Concat")  # of their `data_inputs`
 REARRANGING_OPS = (*COPYING_OPS, "Tile", "Expand")
+VALUE_KEEPING_OPS = (*LAYOUT_OPS, "Expand")  # every value is kept, perhaps many times
+INDEX_KEEPING_OPS = (*LAYOUT_OPS, "Where", "Add", "Clip", "Mod")  # between token ids and their embedding table
 
 # The same, where rounding to another type does not count as a change.
 CONVERSION_OPS = (*QDQ_OPS, "Cast")
@@ -40,6 +43,8 @@ EXACT_OPS = (
     *(*REARRANGING_OPS, *QDQ_OPS, "Constant", "ConstantOfShape", "GatherElements"),
     *("Neg", "ReduceMax", "Relu", "Shape", "Size", "TopK", "Where"),
 )
+# These lose nothing in FP16. A DQ is part of the INT8 kernel that reads it, and its result is never stored.
+LOSSLESS_OPS = (*COPYING_OPS, "Relu", DQ)
 
 # TensorRT moves a Q up through these, so their inputs and outputs share a scale. A Resize must not interpolate.
 SCALE_KEEPING_OPS = (
@@ -65,6 +70,9 @@ POINTWISE_OPS = (
     *("Pow", "Min", "Max", "Neg", "Sigmoid", "Tanh", "Exp", "Sqrt", "Sin", "Cos"),
 )
 MASKING_OPS = (*ARITHMETIC_OPS, "Where", "Reshape", "Flatten", "Identity")  # fused around an attention's Softmax
+FUSES_A_MUL_OPS = ("LayerNormalization", "Gelu", "Add", "Mul", "Div", "Relu")  # a Mul behind one joins its kernel
+DECODING_OPS = (*ARITHMETIC_OPS, "Pow", "Exp")  # they turn a detector's raw values into coordinates
+INSERTED_OPS = (*QDQ_OPS, "Add", "Sub", "Mul", "Pad")  # what the writer adds for quantizers, offsets and factors
 
 # Pooling and normalization.
 POOLING_OPS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "LpPool")
@@ -81,13 +89,22 @@ BEST_OF_OPS = ("ArgMax", "ReduceMax")
 NON_NEGATIVE_OPS = (*GATE_OPS, "Relu", "Softmax", "Softplus", "Abs", "Exp")
 SIGN_KEEPING_OPS = (*PASS_THROUGH_OPS, *POOLING_OPS, "ReduceMean")
 STEEP_OPS = ("Exp", "Pow", "Reciprocal", "Sinh", "Cosh", "Tan", "ReduceProd")  # a modest input can overflow FP16
+# Behind these a map is still one, although it may have lost its batch axis or its only channel.
+MAP_KEEPING_OPS = (*IDENTITY_OPS, *PROBABILITY_OPS, "Squeeze", "Gather", "Transpose", "ArgMax", "Clip")
+# These show the same prediction in another form: logits as probabilities or as the best class.
+PREDICTION_KEEPING_OPS = (*VALUE_KEEPING_OPS, *SOFTMAX_OPS, *BEST_OF_OPS, "Sigmoid", "TopK", "LpNormalization")
+SUMMARIZING_OPS = (*LAYOUT_OPS, *SLICING_OPS, *BEST_OF_OPS)
 
 # Shapes, selection and control.
 SHAPE_OPS = ("Shape", "Size")
+ANY_TYPE_OPS = (*SHAPE_OPS, "Cast")  # their result's type does not follow their input's
 SELECTION_OPS = (NMS, "TopK")
 DATA_DEPENDENT_SHAPE_OPS = (NMS, "NonZero", "Compress", "Unique")
 CONTROL_OPS = ("If", "Loop")
 RANDOM_OPS = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
+
+# Constants are folded only into these operators' operands: anything more could turn a small Expand into a large one.
+CONSTANT_READING_OPS = (*LAYER_OPS, *CHANNEL_NORMS, *ARITHMETIC_OPS, "LayerNormalization", "Pad", "PRelu", "Clip")
 
 # What TensorRT makes of them.
 STANDALONE_OPS = (*POOLING_OPS, *SELECTION_OPS, *CONTROL_OPS, "Scan", "NonZero", "GridSample", "RoiAlign", "Einsum")

@@ -1,13 +1,11 @@
 """What kind of model it is, as far as the options and the graph tell before it runs."""
 
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import IDENTITY_OPS, NMS, PROBABILITY_OPS
+from pipeline.core.graph.operators import MAP_KEEPING_OPS, NMS
 from pipeline.core.graph.traversal import producer_chain
 from pipeline.core.options import DataOptions
 from pipeline.data.model.yolo import is_yolo
 
-# Behind these a map is still one, although it may have lost its batch axis or its only channel.
-KEEPS_A_MAP = (*IDENTITY_OPS, *PROBABILITY_OPS, "Squeeze", "Gather", "Transpose", "ArgMax", "Clip")
 DETECTOR_TASKS = ("detect", "segment", "pose", "obb")
 
 
@@ -21,7 +19,7 @@ def gives_a_map(model: Model, options: DataOptions) -> bool:
     rank = len(output_dims(model, name))
     if rank == 4 or (rank == 3 and not model.specs[name].is_float):
         return True
-    for tensor in producer_chain(model, name, KEEPS_A_MAP):
+    for tensor in producer_chain(model, name, MAP_KEEPING_OPS):
         shape = model.specs[tensor].shape or ()
         if len(shape) == 4 and 1 not in shape[2:]:
             return True

@@ -14,7 +14,7 @@ from onnx import NodeProto
 from pipeline.core.errors import InputError, one_line
 from pipeline.core.files import read_text
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import LAYOUT_OPS, RETYPING_OPS
+from pipeline.core.graph.operators import INDEX_KEEPING_OPS, RETYPING_OPS
 from pipeline.core.graph.traversal import downstream, producer_chain
 from pipeline.core.samples import Arrays
 from pipeline.data import import_extra
@@ -152,7 +152,7 @@ def _table_rows(model: Model, tensor: str) -> int:
     """Returns the rows of the largest embedding table that the input's values index."""
 
     def keeps_indices(node: NodeProto) -> list[str]:
-        return list(node.input) if node.op_type in (*LAYOUT_OPS, "Where", "Add", "Clip", "Mod") else []
+        return list(node.input) if node.op_type in INDEX_KEEPING_OPS else []
 
     indices = downstream(model.nodes, [tensor], edges=keeps_indices)
     rows = 0

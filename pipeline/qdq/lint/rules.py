@@ -11,6 +11,7 @@ from onnx import GraphProto, NodeProto
 from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import all_nodes, optional_input
 from pipeline.core.graph.operators import (
+    CONV_OPS,
     DQ,
     MANY_INPUT_OPS,
     NOT_IN_RTX,
@@ -271,7 +272,7 @@ def _activation_scales(qdq: QdqReader, node: NodeProto) -> FindingStream:
         if qdq.is_constant(node.input[port]) or params.scale is None or params.blocked:
             continue
         # TensorRT-RTX accepts either on a Gemm or MatMul; the documented rule is a scalar.
-        report, result = (error, "so it runs") if "Conv" in node.op_type else (warning, "so it may run")
+        report, result = (error, "so it runs") if node.op_type in CONV_OPS else (warning, "so it may run")
         if params.per_channel:
             yield report("per-channel-activation", node.name, f"Its input has a scale per channel, {result} in float.")
         elif any(part.scale is not None and part.scale.ndim for part in origin.pair_parameters()):

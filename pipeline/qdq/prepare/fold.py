@@ -8,12 +8,14 @@ from onnx import NodeProto
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute, optional_input
-from pipeline.core.graph.operators import ARITHMETIC_OPS, BIASED_OPS, CHANNEL_NORMS, LAYER_OPS, is_plugin
+from pipeline.core.graph.operators import (
+    BIASED_OPS,
+    CONSTANT_READING_OPS,
+    is_plugin,
+)
 from pipeline.core.graph.traversal import constant_tensors, producer_chain
 from pipeline.qdq.read.trained import constant_values
 
-# Folding stops at these readers' operands: anything more could turn a small Expand into a large constant.
-CONSTANT_READING_OPS = (*LAYER_OPS, *CHANNEL_NORMS, *ARITHMETIC_OPS, "LayerNormalization", "Pad", "PRelu", "Clip")
 Affine = tuple[np.ndarray, np.ndarray]
 
 

@@ -10,10 +10,8 @@ from onnx import NodeProto, TensorProto
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, subgraphs
-from pipeline.core.graph.operators import COPYING_OPS, DQ, EPILOGUE_OPS, Q
+from pipeline.core.graph.operators import COPYING_OPS, EPILOGUE_OPS, LOSSLESS_OPS, Q
 
-# These lose nothing in an engine. A DQ is part of the INT8 kernel that reads it, and its result is never stored.
-LOSSLESS_OPS = (*COPYING_OPS, "Relu", DQ)
 TYPED_ATTRIBUTES = {"to", "dtype", "output_dtype", "precision", "value"}  # they tie a node to its types
 
 

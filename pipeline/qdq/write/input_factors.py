@@ -12,15 +12,14 @@ from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import subgraphs
+from pipeline.core.graph.operators import FUSES_A_MUL_OPS
 from pipeline.core.plan import Plan
-
-POINTWISE_ENDS = ("LayerNormalization", "Gelu", "Add", "Mul", "Div", "Relu")  # a Mul behind these joins their kernel
 
 
 def matrix_readers(model: Model, tensor: str) -> list[Layer]:
     """Returns the layers that could take factors on the tensor's last axis back; none if it can have no Mul."""
     node, readers = model.producer.get(tensor), model.consumers(tensor)
-    if node is None or node.op_type not in POINTWISE_ENDS or tensor in model.output_names:
+    if node is None or node.op_type not in FUSES_A_MUL_OPS or tensor in model.output_names:
         return []
     if any(any(subgraphs(reader)) for reader in readers):
         return []

@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import reads, subgraphs
-from pipeline.core.graph.operators import QDQ_OPS, SHAPE_OPS, is_plugin
+from pipeline.core.graph.operators import ANY_TYPE_OPS, INSERTED_OPS, QDQ_OPS, is_plugin
 from pipeline.core.graph.traversal import plugin_dependent
 from pipeline.core.plan import Plan
 from pipeline.qdq.prepare.opset import HALF_AND_FP8_OPSET, raise_opset
@@ -17,7 +17,6 @@ from pipeline.qdq.prepare.opset import HALF_AND_FP8_OPSET, raise_opset
 FP16_MAX = float(np.finfo(np.float16).max)
 FP16_TINY = float(np.finfo(np.float16).tiny)
 HEADROOM = 4  # between the calibrated amax and FP16's maximum; by judgement, for data that calibration did not see
-ANY_TYPE_OPS = (*SHAPE_OPS, "Cast")
 
 
 def why_not_fp16(model: Model, node: NodeProto, tensor_amax: Mapping[str, float]) -> str | None:
@@ -44,7 +43,7 @@ def to_fp16(written: Model, plan: Plan) -> Model:
     }
     for node in reversed(written.nodes):
         readers = written.consumers(node.output[0])
-        inserted = node.op_type in (*QDQ_OPS, "Add", "Sub", "Mul", "Pad") and node.name not in plan.nodes
+        inserted = node.op_type in INSERTED_OPS and node.name not in plan.nodes
         if inserted and all(reader.name in half for reader in readers):
             half.add(node.name)
     return _Fp16Converter(written, half).run()

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.calibrators.amax import observe_amax
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import ARITHMETIC_OPS, STEEP_OPS
+from pipeline.core.graph.operators import DECODING_OPS, STEEP_OPS
 from pipeline.core.graph.traversal import before_plugins, input_dependent
 from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan
@@ -24,7 +24,6 @@ from pipeline.quantization.state import Pass, QuantizationState
 
 # By judgement: FP16 alone may use this share of the budget, and an error of the second size is never worth FP32.
 BUDGET_SHARE, NEGLIGIBLE_LOSS = 1 / 4, 1e-4
-DECODING_OPS = (*ARITHMETIC_OPS, "Pow", "Exp")
 # By judgement: the range is first measured on these samples, and a tensor is taken to grow at least so much on all.
 FIRST_SAMPLES, LEAST_GROWTH = 16, 2.0
 

@@ -6,10 +6,9 @@ from typing import Any
 
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute
-from pipeline.core.graph.operators import GATE_OPS, LAYOUT_OPS, QDQ_OPS, RETYPING_OPS
+from pipeline.core.graph.operators import GATE_OPS, QDQ_OPS, RETYPING_OPS, VALUE_KEEPING_OPS
 from pipeline.core.graph.traversal import producer_chain
 
-KEEPS_VALUES = (*LAYOUT_OPS, "Expand")
 MAX_DEPTH = 16  # of nested Concats and Transposes; a chosen bound on the recursion
 
 
@@ -46,7 +45,7 @@ def _sections(model: Model, tensor: str, depth: int) -> list[Section]:
         found = _concat_sections(model, list(node.input), attribute(node, "axis"), depth - 1)
     elif node is not None and depth and node.op_type == "Transpose" and (order := attribute(node, "perm")):
         found = [_transposed(section, order) for section in _sections(model, node.input[0], depth - 1)]
-    source = model.producer.get(producer_chain(model, tensor, (*KEEPS_VALUES, *QDQ_OPS))[-1])
+    source = model.producer.get(producer_chain(model, tensor, (*VALUE_KEEPING_OPS, *QDQ_OPS))[-1])
     probabilities = source is not None and source.op_type in (*GATE_OPS, "Softmax")
     return found or [Section(discrete=_holds_integers(model, tensor), probabilities=probabilities)]
 
@@ -74,7 +73,7 @@ def _transposed(section: Section, order: list[int]) -> Section:
 
 
 def _holds_integers(model: Model, tensor: str) -> bool:
-    for name in producer_chain(model, tensor, KEEPS_VALUES):
+    for name in producer_chain(model, tensor, VALUE_KEEPING_OPS):
         dtype = model.specs[name].dtype
         if dtype is not None and dtype.kind in "iub":
             return True

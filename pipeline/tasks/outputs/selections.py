@@ -11,20 +11,15 @@ from pipeline.core.graph.axis_names import meaningless_names
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import attribute, reads, subgraphs
 from pipeline.core.graph.operators import (
-    BEST_OF_OPS,
     DATA_DEPENDENT_SHAPE_OPS,
     IDENTITY_OPS,
-    LAYOUT_OPS,
     NMS,
     PRODUCT_OPS,
     SELECTION_OPS,
-    SLICING_OPS,
+    SUMMARIZING_OPS,
     WEIGHTED_OPS,
 )
 from pipeline.core.graph.traversal import downstream, producer_chain, upstream, value_reads
-
-# On the way from a dense head to its selection, these only rearrange or summarize it.
-SUMMARIZING_OPS = (*LAYOUT_OPS, *SLICING_OPS, *BEST_OF_OPS)
 
 
 class Ranking(NamedTuple):

@@ -6,16 +6,18 @@ from functools import cached_property
 
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import reads
-from pipeline.core.graph.operators import BEST_OF_OPS, SELECTION_OPS, SOFTMAX_OPS, WEIGHTED_OPS
+from pipeline.core.graph.operators import (
+    PREDICTION_KEEPING_OPS,
+    SELECTION_OPS,
+    VALUE_KEEPING_OPS,
+    WEIGHTED_OPS,
+)
 from pipeline.core.graph.traversal import producer_chain
 from pipeline.core.options import TaskHints
 from pipeline.core.samples import Arrays, Sample, Source
 from pipeline.data.model.classes import metadata_names
-from pipeline.tasks.outputs.sections import KEEPS_VALUES
 
 EMBEDDING_NAME = re.compile("embed|last_hidden_state|pooler_output", re.IGNORECASE)
-# These show the same prediction in another form: logits as probabilities or as the best class.
-SHOWS_THE_SAME = (*KEEPS_VALUES, *SOFTMAX_OPS, *BEST_OF_OPS, "Sigmoid", "TopK", "LpNormalization")
 
 
 @dataclass
@@ -52,17 +54,17 @@ def find_origins(model: Model) -> dict[str, str]:
     for node in model.nodes:
         origin = next(filter(None, map(picked_from.get, reads(node))), None)
         if origin is None and node.op_type in SELECTION_OPS:
-            origin = producer_chain(model, node.input[0], SHOWS_THE_SAME)[-1]
+            origin = producer_chain(model, node.input[0], PREDICTION_KEEPING_OPS)[-1]
         if origin and node.op_type not in WEIGHTED_OPS:
             picked_from.update(dict.fromkeys(node.output, origin))
     origins = {}
     for name in model.output_names:
-        tensor = producer_chain(model, name, SHOWS_THE_SAME)[-1]
+        tensor = producer_chain(model, name, PREDICTION_KEEPING_OPS)[-1]
         origins[name] = picked_from.get(tensor, tensor)
     return origins
 
 
 def last_operator(model: Model, output: str) -> str | None:
     """Returns the operator that last computes the output's values."""
-    node = model.producer.get(producer_chain(model, output, KEEPS_VALUES)[-1])
+    node = model.producer.get(producer_chain(model, output, VALUE_KEEPING_OPS)[-1])
     return node.op_type if node else None
