@@ -27,7 +27,7 @@ FIXED = "fixed"  # tied to every channel that must keep its values
 
 
 @dataclass
-class Route:
+class Reach:
     """All that a factor or an offset reaches."""
 
     tensors: dict[str, None] = field(default_factory=dict)
@@ -36,25 +36,25 @@ class Route:
     leaves_model: bool = False  # it holds an output, or when followed upstream an input
 
 
-def follow(model: Model, starts: Iterable[str], passage: Passage, upstream_too: bool = False) -> Route:
-    """Returns the route from these tensors."""
-    route, pending = Route(), list(starts)
+def follow(model: Model, starts: Iterable[str], passage: Passage, upstream_too: bool = False) -> Reach:
+    """Returns all that is reached from these tensors."""
+    reach, pending = Reach(), list(starts)
     while pending:
         tensor = pending.pop()
-        if tensor in route.tensors:
+        if tensor in reach.tensors:
             continue
-        route.tensors[tensor] = None
+        reach.tensors[tensor] = None
         nodes = [node for node in model.consumers(tensor) if node.op_type not in SHAPE_OPS]
         if upstream_too and tensor in model.producer:
             nodes.insert(0, model.producer[tensor])
-        route.leaves_model |= tensor in model.output_names or (upstream_too and tensor not in model.producer)
+        reach.leaves_model |= tensor in model.output_names or (upstream_too and tensor not in model.producer)
         for node in nodes:
             if node.domain in STANDARD_DOMAINS and not extrapolates(node) and (onward := passage(node, tensor)):
-                route.through[node.name] = node
+                reach.through[node.name] = node
                 pending += onward
             else:
-                route.ends.append((node, tensor))
-    return route
+                reach.ends.append((node, tensor))
+    return reach
 
 
 @dataclass
@@ -104,18 +104,18 @@ class _ChannelTracker:
         self.channels: dict[str, list[str]] = {}
         self.channel_ties, self.tensor_ties = Ties(), Ties()
         self.sinks: list[Layer] = []
-        route = follow(model, self.sources, self._passage)
+        reach = follow(model, self.sources, self._passage)
         for node in model.nodes:
-            if node.name in route.through:
+            if node.name in reach.through:
                 self._pass_on(node)
             elif node.output[0] in self.sources:
                 output = node.output[0]
                 self.channels[output] = [f"{index}:{output}" for index in range(self._width(output))]
         for name in model.output_names:
             self._fix(name)
-        for node, tensor in sorted(route.ends, key=lambda end: model.position[end[0].name]):
+        for node, tensor in sorted(reach.ends, key=lambda end: model.position[end[0].name]):
             layer = Layer.of(model, node) if node.op_type == "Conv" else None
-            if layer and [name for name in node.input if name in route.tensors] == [layer.data]:
+            if layer and [name for name in node.input if name in reach.tensors] == [layer.data]:
                 self.sinks.append(layer)
             else:
                 self._fix(tensor)

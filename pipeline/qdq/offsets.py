@@ -10,7 +10,6 @@ cost a kernel, so the pass puts one there only as an exception.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -22,11 +21,9 @@ from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.layer import Layer, channel_count
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import STANDARD_DOMAINS, attribute, optional_input, outputs_of
-from pipeline.core.graph.operators import OFFSET_KEEPING_OPS, WEIGHTED_OPS, extrapolates, interpolates, is_smooth
-from pipeline.core.graph.traversal import downstream
+from pipeline.core.graph.operators import OFFSET_KEEPING_OPS, extrapolates, interpolates, is_smooth
 from pipeline.core.plan import Plan
 from pipeline.core.target import Target
-from pipeline.qdq.attention import added_moves
 from pipeline.qdq.channels import follow, fusion_groups
 from pipeline.qdq.grid import Grid
 
@@ -50,15 +47,14 @@ class OffsetRoutes:
         if behind_relu:
             sources += outputs_of(self.model.nodes_of("Relu"))
         for source in dict.fromkeys(sources):
-            ports = self._absorbing_ports(source)
-            quantizers = {port and self.plan.nodes[port[0].name].inputs[port[1]] for port in ports}
-            if len(quantizers) == 1 and (name := quantizers.pop()):
-                found[name].append(source)
+            quantizers = {self.plan.nodes[node.name].inputs[port] for node, port in self._absorbing_ports(source)}
+            if len(quantizers) == 1:
+                found[quantizers.pop()].append(source)
         return dict(found)
 
     def padded_readers(self, source: str) -> list[str]:
         """Returns the padded Convs that would absorb the source's offset."""
-        return [port[0].name for port in self._absorbing_ports(source) if port and is_padded(port[0])]
+        return [node.name for node, _ in self._absorbing_ports(source) if is_padded(node)]
 
     def concat_inputs(self, tensor: str) -> list[str]:
         """Returns the tensors that Concats join into this one. Each has a single offset for all its channels."""
@@ -129,8 +125,8 @@ class OffsetRoutes:
         layer = Layer.of(self.model, conv)
         return layer if layer and layer.bias_port and conv.output[0] in skip_add.input else None
 
-    def _absorbing_ports(self, source: str) -> Iterator[tuple[NodeProto, int] | None]:
-        """Yields each node and port that would absorb the offset, and None for each that would not."""
+    def _absorbing_ports(self, source: str) -> list[tuple[NodeProto, int]]:
+        """Returns each node and port that would absorb the offset; none if any reader could not."""
 
         def is_joined(tensor: str) -> bool:
             return tensor != source and self.model.producer[tensor].op_type == "Concat"
@@ -139,15 +135,17 @@ class OffsetRoutes:
             copies = self.copies(node) and node.input[0] == tensor and not is_joined(tensor)
             return list(node.output) if copies or self.joins_channels(node) else []
 
-        route = follow(self.model, [source], passage)
-        if route.leaves_model:
-            yield None
-        for node, tensor in route.ends:
+        reach = follow(self.model, [source], passage)
+        if reach.leaves_model:
+            return []
+        ports = []
+        for node, tensor in reach.ends:
             port = self.absorbing_port(node, is_joined(tensor))
             if port is not None and node.input[port] == tensor and list(node.input).count(tensor) == 1:
-                yield node, port
+                ports.append((node, port))
             elif not self._is_float_layer(node):
-                yield None
+                return []
+        return ports
 
     def _is_float_layer(self, node: NodeProto) -> bool:
         """Such a layer reads the tensor as it was. The tensor is written in two types, with or without an offset."""
@@ -199,11 +197,11 @@ def per_im2col_row(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
 def subtract_offsets(model: Model, plan: Plan) -> tuple[Model, dict[str, np.ndarray]]:
     """Returns the model with its offsets, and the offset of each quantized layer's input, for its bias to undo."""
     amounts = {}
+    float_type = np.float16 if plan.float_type == "fp16" else np.float32
     for name, quantizer in plan.active_quantizers().items():
         for source, steps in quantizer.offsets.items():
             if source not in model.specs or not isinstance(quantizer.scale, float):
                 raise InputError(f"Quantizer {name!r} cannot have an offset on {source!r}. Remove it from the plan.")
-            float_type = np.float16 if plan.float_type == "fp16" else np.float32
             amounts[source] = np.asarray(float_type(steps * quantizer.scale), np.float32)
     if not amounts:
         return model, {}
@@ -311,69 +309,3 @@ class _Subtraction:
         if amount.ndim:
             amount = amount.reshape(1, -1, *[1] * (rank - 2))
         return self.editor.constant(f"{tensor}_by", amount)
-
-
-class InsertedOffsets:
-    """The Subs that start an offset, the Pads that carry it to a Conv, and the Adds that restore the values."""
-
-    def __init__(self, quantized: Model, float_model: Model) -> None:
-        self._quantized, self._float_model = quantized, float_model
-        subs = {node.name for node in quantized.nodes if self._is_offset_sub(node)}
-        shifted = downstream(quantized.nodes, starts=lambda node: node.name in subs, edges=self._carried_inputs)
-        self._shifted = shifted
-        # Attention's Pads and Transposes are exact too, and their tensors go by the name of their input.
-        self.nodes = subs | added_moves(quantized, float_model)
-        for node in quantized.nodes:
-            if (self._is_new(node, "Add") or self._is_new(node, "Pad")) and node.input[0] in shifted:
-                self.nodes.add(node.name)
-
-    def original_name(self, tensor: str) -> str:
-        """Returns the float model's name for a tensor that carries an offset, or else the tensor's own."""
-        node = self._quantized.producer.get(tensor)
-        while node is not None and node.name in self.nodes and node.op_type != "Add":
-            tensor = node.input[0]
-            node = self._quantized.producer.get(tensor)
-        if node is None or node.name not in self._float_model.node:
-            return tensor
-        renamed = dict(zip(node.output, self._float_model.node[node.name].output, strict=False))
-        return renamed.get(tensor, tensor)
-
-    def awaits_bias(self, tensor: str) -> bool:
-        """Returns whether the tensor is the product of a MatMul whose input has an offset, which its bias undoes."""
-        node = self._quantized.producer.get(tensor)
-        return node is not None and node.op_type == "MatMul" and node.input[0] in self._shifted
-
-    def amount(self, tensor: str, rank: int) -> np.ndarray:
-        """Returns what has been subtracted from the tensor: one number, or one for each channel after a Concat."""
-        node = self._quantized.producer.get(tensor)
-        if node is None or tensor not in self._shifted:
-            return np.zeros(())
-        if node.op_type == "Concat":
-            widths = [channel_count(self._quantized, name) for name in node.input]
-            if not all(widths):
-                return np.zeros(())
-            parts = [np.resize(self.amount(name, rank), width) for name, width in zip(node.input, widths, strict=True)]
-            return np.concatenate(parts).reshape(-1, *[1] * (rank - 2))
-        amount = np.zeros(())
-        for name in node.input:
-            if name in self._shifted:
-                amount = self.amount(name, rank)
-                break
-        if self._is_offset_sub(node):
-            return amount + self._quantized.weights[node.input[1]]
-        return amount
-
-    def _is_new(self, node: NodeProto, op: str) -> bool:
-        """Whether the node applies `op` to a tensor and a constant, and the float model lacks it."""
-        is_new = node.op_type == op and node.name not in self._float_model.node
-        return is_new and node.input[1] in self._quantized.weights
-
-    def _is_offset_sub(self, node: NodeProto) -> bool:
-        if not self._is_new(node, "Sub") or node.output[0] in self._float_model.producer:
-            return False
-        return self._quantized.weights[node.input[1]].ndim == 0
-
-    def _carried_inputs(self, node: NodeProto) -> Sequence[str]:
-        """Returns the inputs whose offset passes to the output. It ends at a layer, or at a float model's tensor."""
-        ends = node.op_type in WEIGHTED_OPS or node.output[0] in self._float_model.producer
-        return () if ends else list(node.input)

@@ -40,10 +40,10 @@ def region_before(layer: Layer) -> Region:
         scaled = _scaled_together(model, node, region)
         return scaled if tensor in scaled else []
 
-    route = follow(model, [layer.data], passage, upstream_too=True)
-    region.tensors, region.pass_through = list(route.tensors), list(route.through.values())
-    region.closed &= not route.leaves_model and all(_has_channels(model, name, region) for name in route.tensors)
-    for node, tensor in route.ends if region.closed else ():
+    reach = follow(model, [layer.data], passage, upstream_too=True)
+    region.tensors, region.pass_through = list(reach.tensors), list(reach.through.values())
+    region.closed &= not reach.leaves_model and all(_has_channels(model, name, region) for name in reach.tensors)
+    for node, tensor in reach.ends if region.closed else ():
         if tensor == node.output[0] and _is_source(model, node, region):
             region.sources.append(node)
         elif tensor not in node.output and _is_sink(model, node, tensor, region):

@@ -23,7 +23,7 @@ from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.samples import Arrays, Source
 from pipeline.core.sqnr import ErrorSums, to_decibels
-from pipeline.qdq.offsets import InsertedOffsets
+from pipeline.qdq.read.offsets import InsertedOffsets
 from pipeline.verify.findings import Clipping, Probe
 
 PRE_QUANTIZE_OPS = ("Clip", "Cast")  # what a writer may put before a QuantizeLinear as part of the quantizer
