@@ -6,11 +6,13 @@ Conv ──┬── Sigmoid ── Mul ──      An epilogue is a run of poin
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container
+from functools import cached_property
 
 from onnx import NodeProto
 
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import CONVERSION_OPS
+from pipeline.core.graph.nodes import reads
+from pipeline.core.graph.operators import CONVERSION_OPS, WEIGHTED_OPS
 from pipeline.core.graph.traversal import input_dependent, value_reads
 
 
@@ -73,6 +75,25 @@ class Dataflow:
             if len(unread) == 1:
                 complete = len(run)
         return run[:complete]
+
+    def main_port(self, add: NodeProto, ports: list[int]) -> int:
+        """Returns the input whose layer runs a residual Add, of those that could: the end of the longer path.
+
+        x ──┬── Conv ── Relu ── Conv ── Add      The upper Conv runs the Add,
+            └── Conv ────────────────────┘       and the lower one writes the skip.
+        """
+        if len(ports) == 1:
+            return ports[0]
+        return max(ports, key=lambda port: (self._depths[add.input[port]], port))
+
+    @cached_property
+    def _depths(self) -> dict[str, int]:
+        """The largest number of weighted layers on any path to each tensor."""
+        depths: dict[str, int] = defaultdict(int)
+        for node in self.model.nodes:
+            depth = max((depths[name] for name in reads(node)), default=0) + (node.op_type in WEIGHTED_OPS)
+            depths.update(dict.fromkeys(node.output, depth))
+        return depths
 
     def reader_count(self, tensor: str) -> int:
         """Returns how often a tensor is read, by the caller too."""

@@ -103,6 +103,7 @@ class FusedGraph(Dataflow):
         self.writer: dict[str, FusedGroup] = {}  # by tensor
         self.outside_readers: dict[str, list[Port]] = defaultdict(list)  # by tensor: those beyond its writer's group
         self._activations: dict[str, list[NodeProto]] = {}
+        self._before_activation: dict[str, FusedGroup] = {}  # by last tensor: the layers that could run a residual Add
         self.groups = self._form_groups()
         self._connect()
         self.attention = find_attention(self) if generation.fuses_attention else []
@@ -122,22 +123,27 @@ class FusedGraph(Dataflow):
         # Pointwise nodes fuse if the last other kernel that they wait for is the same.
         waits_for: dict[str, int] = defaultdict(int)
         pointwise: dict[int, FusedGroup] = {}
-        for node in self.nodes:
+        for place, node in enumerate(self.nodes, 1):
             if node.name in self.group_of:
                 continue
-            kind = self._kind(node)
-            if kind == "pointwise":
+            kind, layer = self._kind(node), self._layer_that_runs(node)
+            members, last = [node], place
+            if layer:
+                group = layer
+                members += self._epilogue(node)
+                groups.remove(group)  # it runs once the skip is there too
+                groups.append(group)
+            elif kind == "pointwise":
                 last = max((waits_for[name] for name in self.inputs(node)), default=0)
                 if last not in pointwise:
                     pointwise[last] = FusedGroup(kind)
                     groups.append(pointwise[last])
-                group, members = pointwise[last], [node]
+                group = pointwise[last]
             else:
                 group = FusedGroup(kind)
                 groups.append(group)
-                members, last = [node], len(groups)
                 if kind == "layer":
-                    members += self._in_kernel(node)
+                    members += self._in_kernel(node, group)
             group.nodes += members
             for member in members:
                 self.group_of[member.name] = group
@@ -169,21 +175,25 @@ class FusedGraph(Dataflow):
     def _decode(self) -> frozenset[str]:
         return find_tail(self.model, self.specs).decode
 
-    def _in_kernel(self, layer: NodeProto) -> list[NodeProto]:
-        """Returns the nodes that run in a layer's kernel: its epilogue, with a residual Add before the activation."""
+    def _in_kernel(self, layer: NodeProto, group: FusedGroup) -> list[NodeProto]:
+        """Returns the epilogue that runs in a layer's kernel, and notes whether a residual Add could follow it."""
         if layer.op_type in CONV_OPS and not self.generation.fuses_activations:
             return []
         run = self._epilogue(layer)
         end = (run or [layer])[-1].output[0]
-        if self.reader_count(end) != 1 or end in self.outputs or [node.op_type for node in run] not in ([], ["Add"]):
-            return run
-        add = self.readers[end][0][0]
-        if add.op_type != "Add":
-            return run
-        for name in self.inputs(add):
-            if name != end and name in self.model.producer and name not in self.writer:  # not yet computed
-                return run
-        return [*run, add, *self._epilogue(add)]
+        is_bias_at_most = [node.op_type for node in run] in ([], ["Add"])
+        if is_bias_at_most and self.reader_count(end) == 1:
+            self._before_activation[end] = group
+        return run
+
+    def _layer_that_runs(self, node: NodeProto) -> FusedGroup | None:
+        """Returns the layer's group that a residual Add joins. Any other node joins none."""
+        if node.op_type != "Add":
+            return None
+        ports = [port for port in self.data_ports[node.name] if self.tensor(node, port) in self._before_activation]
+        if not ports:
+            return None
+        return self._before_activation[self.tensor(node, self.main_port(node, ports))]
 
     def _epilogue(self, first: NodeProto) -> list[NodeProto]:
         def is_free(node: NodeProto) -> bool:

@@ -1,14 +1,12 @@
 """Placement: from a model and a target to a plan's structure. It needs no data, and decides each edge once."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from onnx import NodeProto
 
 from pipeline.core.errors import InputError
 from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import Model, Specs
-from pipeline.core.graph.nodes import reads
 from pipeline.core.graph.operators import (
     LAYER_OPS,
     LAYOUT_OPS,
@@ -75,10 +73,9 @@ class _Placer:
         for node in self.model.nodes_of(*WEIGHTED_OPS):
             if node.name not in self.unquantizable:
                 self._quantize_layer(node)
-        depths = self._depths()
         for node in self.model.nodes_of("Add"):
             if self._is_unassigned(node) and self.target.quantize_skips:
-                self._quantize_skip(node, depths)
+                self._quantize_skip(node)
         for node in self.model.nodes_of(*self.target.other_ops):
             if self._is_unassigned(node):
                 self._quantize_inputs(node, "other", f"target {self.target.name} quantizes {node.op_type}")
@@ -154,15 +151,7 @@ class _Placer:
             entry.rule, entry.reason, entry.group = "fused", f"fused behind {group}, with no Q/DQ between", group
         return (fused or [node])[-1].output[0]
 
-    def _depths(self) -> dict[str, int]:
-        """Returns the largest number of weighted layers on any path to each tensor."""
-        depths: dict[str, int] = defaultdict(int)
-        for node in self.model.nodes:
-            depth = max((depths[name] for name in reads(node)), default=0) + (node.op_type in WEIGHTED_OPS)
-            depths.update(dict.fromkeys(node.output, depth))
-        return depths
-
-    def _quantize_skip(self, add: NodeProto, depths: Mapping[str, int]) -> None:
+    def _quantize_skip(self, add: NodeProto) -> None:
         """Quantizes only the skip input of a residual Add, so that Conv, Add and activation fuse into one kernel.
 
         x ──┬── Q/DQ ── Conv ── Add
@@ -176,7 +165,7 @@ class _Placer:
         sides = [port for port in (0, 1) if self._ends_conv_group(add.input[port])]
         if not sides or self._is_residual_stream(add):
             return
-        main = max(sides, key=lambda port: (depths[add.input[port]], port))
+        main = self.flow.main_port(add, sides)
         group = self.group_end.pop(add.input[main])
         self._quantize_inputs(
             add, "skip", f"residual Add, fused behind {group}: only the skip is quantized", [1 - main], group
