@@ -6,7 +6,7 @@ from pathlib import Path
 from pipeline.core.options import Budget
 from pipeline.core.output_folder import MODEL, PLAN
 from pipeline.core.plan import Plan
-from pipeline.core.runtime.timing import StageTimes
+from pipeline.core.runtime.progress import StageTimes
 from pipeline.core.speed_records import TimeEstimate
 from pipeline.core.wording import listed, printable
 

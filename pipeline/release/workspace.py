@@ -23,8 +23,7 @@ from pipeline.core.files import cannot_write, check_can_be_folder, hash_file
 from pipeline.core.locations import full_path, is_inside, recorded_path
 from pipeline.core.output_folder import ENGINES, EXPORTED, LEDGER, MANIFEST, PRIVATE, REJECTED_SUFFIX, WORK
 from pipeline.core.runtime.memo import Measurement
-from pipeline.core.runtime.progress import log, recorded_warnings, warn_unless_reported
-from pipeline.core.runtime.timing import StageTimes
+from pipeline.core.runtime.progress import StageTimes, log, recorded_warnings, warn_unless_reported
 from pipeline.release.acceptance import remove_stale
 from pipeline.release.cache import Hasher, Store, duplicate, empty_folder, identity
 from pipeline.release.export_folder import load_export_record, save_export_record

@@ -1,7 +1,6 @@
 """`run`: every stage, then the verdict."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from pipeline.core.memory import release_memory
 from pipeline.core.options import Compute, DataOptions, TaskHints
 from pipeline.core.output_folder import MODEL
 from pipeline.core.recipe import Recipe
+from pipeline.core.runtime.parallel import ThreadPool
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.data.sources import open_calibration, open_source, split_holdout
@@ -46,7 +46,7 @@ def _run(model_path: Path, out: Path, recipe: Recipe, siblings: Sequence[Path]) 
         plan = plan.model_copy(update={"input_shapes": widened(source, plan.input_shapes, val)})
         del source
         release_memory()
-        with ThreadPoolExecutor(1) as pool:  # the builder is a process of its own, which the thread waits for
+        with ThreadPool(1) as pool:  # the builder is a process of its own, which the thread waits for
             building = pool.submit(build_into, ws, ws.path(MODEL), plan, recipe)
             held_back = recipe.val is None
             report = verify_into(ws, model_path, ws.path(MODEL), recipe, val, calib, held_back, plan, building)

@@ -1,10 +1,14 @@
 """A warning appears once, and the time left only once it is credible."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import pipeline
-from pipeline.core.runtime.progress import how_far
+from pipeline.core.runtime.parallel import in_order
+from pipeline.core.runtime.progress import how_far, log, warning_once
 from pipeline.demo.dataset import write_demo
 from tests.graphs import Net, small_cnn
 from tests.quantizing import Job
@@ -16,6 +20,21 @@ def test_a_warning_comes_once_for_all_gpus_and_again_from_the_cache(tmp_path, ca
         caplog.clear()
         job.quantize(gpu=["l4", "t4"], precision="int8")
         assert caplog.text.count("the accuracy budget is not checked") == 1
+
+
+def test_commands_on_two_threads_each_give_their_warning_once(caplog):
+    both_running = threading.Barrier(2, timeout=60)
+
+    @warning_once
+    def command():
+        both_running.wait()
+        list(in_order(log.warning, ["few samples"] * 3))
+        both_running.wait()
+
+    with ThreadPoolExecutor(2) as pool:
+        for future in [pool.submit(command), pool.submit(command)]:
+            future.result()
+    assert caplog.messages == ["few samples"] * 2
 
 
 def test_what_the_summary_says_is_not_logged_too(tmp_path, caplog):

@@ -1,8 +1,8 @@
 import pytest
-from tests.quantizing import placed
 
 from pipeline.speed.fusion import GENERATIONS, FusedGraph
 from tests.graphs import Net
+from tests.quantizing import placed
 
 
 @pytest.mark.parametrize("skip_first", [False, True])

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +22,13 @@ SLOW_ITEM_SECONDS = 0.01  # a camera of under 100 frames a second
 BATCHES_PER_SHARD = 16  # enough work to outweigh a Dask task's overhead
 CONNECT_SECONDS = 10  # a running scheduler answers at once
 WORKER_SECONDS = 120  # workers may still be starting
+
+
+class ThreadPool(ThreadPoolExecutor):
+    """Runs each task in the context of whoever submitted it, so that its warnings count for that command."""
+
+    def submit(self, work: Callable[..., R], /, *arguments: Any, **options: Any) -> Future[R]:
+        return super().submit(copy_context().run, partial(work, *arguments, **options))
 
 
 def core_count() -> int:
@@ -40,7 +49,7 @@ def thread_count() -> int:
 def in_order(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Yields `work(item)` in the items' order, computed on threads. Only a few results are held at a time."""
     threads = thread_count()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPool(threads) as pool:
         running: deque[Future[R]] = deque()
         for item in items:
             running.append(pool.submit(work, item))
@@ -58,7 +67,7 @@ def overlapped(work: Callable[[T], R], items: Iterable[T], is_urgent: Callable[[
     """
     threads, source = max(thread_count(), 2), iter(items)
     running: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPool(threads) as pool:
         while True:
             start = time.perf_counter()
             try:

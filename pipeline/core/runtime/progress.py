@@ -1,17 +1,21 @@
-"""Progress and warnings: bars on a terminal, plain lines in a log. Library callers get the `pipeline` logger."""
+"""Warnings, progress and each stage's time.
+
+Progress is a bar on a terminal, and plain lines in a log. Library callers get the `pipeline` logger.
+"""
 
 import functools
 import logging
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from pipeline.core.wording import duration, printable
+from pipeline.core.wording import counted, duration, printable
 
 T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -28,11 +32,12 @@ _one_bar = threading.Lock()
 class _Warnings:
     """What one command has warned of, and the warnings that wait for its summary."""
 
-    given: set[str] = field(default_factory=set)
+    given: dict[str, logging.LogRecord] = field(default_factory=dict)
     waiting: dict[str, str] = field(default_factory=dict)  # each with the words by which a summary would tell it
 
 
-_commands: list[_Warnings] = []  # those in progress; a context variable would not reach their threads
+# Both reach the threads of a `ThreadPool`.
+_command: ContextVar[_Warnings | None] = ContextVar("command", default=None)
 _recordings: ContextVar[tuple[list[str], ...]] = ContextVar("recordings", default=())
 
 
@@ -41,13 +46,12 @@ def _admit(record: logging.LogRecord) -> bool:
     record.msg, record.args = printable(record.getMessage()), ()
     if record.levelno < logging.WARNING:
         return True
-    _record(record.msg)
-    if not _commands:
+    if not getattr(record, "of_this_run_only", False):
+        _record(record.msg)
+    warnings = _command.get()
+    if warnings is None:
         return True
-    given = _commands[-1].given
-    is_new = record.msg not in given
-    given.add(record.msg)
-    return is_new
+    return warnings.given.setdefault(record.msg, record) is record  # in one step, as threads may race
 
 
 log.addFilter(_admit)
@@ -59,7 +63,7 @@ def warning_once(command: Command) -> Command:
     @functools.wraps(command)
     def call(*arguments: Any, **options: Any) -> Any:
         warnings, summary = _Warnings(), ""
-        _commands.append(warnings)
+        token = _command.set(warnings)
         try:
             result = command(*arguments, **options)
             if warnings.waiting:
@@ -69,23 +73,29 @@ def warning_once(command: Command) -> Command:
             for message, words in warnings.waiting.items():
                 if printable(words) not in summary:
                     log.warning("%s", message)
-            _commands.remove(warnings)
+            _command.reset(token)
 
     return cast(Command, call)
 
 
 def warn_unless_reported(message: str, words: str = "") -> None:
     """Warns when the command ends, unless its summary then holds these words, or the message itself."""
-    if _commands:
+    warnings = _command.get()
+    if warnings:
         _record(message)
-        _commands[-1].waiting[message] = words or message
+        warnings.waiting[message] = words or message
     else:
         log.warning("%s", message)
 
 
+def warn_of_this_run(message: str) -> None:
+    """Warns of something that no result depends on, so that a reused result does not repeat the warning."""
+    log.warning("%s", message, extra={"of_this_run_only": True})
+
+
 @contextmanager
 def recorded_warnings() -> Iterator[list[str]]:
-    """Yields a list that receives this thread's warnings, so that a reused result can give them again."""
+    """Yields a list that receives the block's warnings, so that a reused result can give them again."""
     messages: list[str] = []
     token = _recordings.set((*_recordings.get(), messages))
     try:
@@ -144,3 +154,38 @@ def how_far(finished: Sequence[float], total: int) -> str:
     if end - start < SECONDS_BEFORE_ESTIMATE or slower > STEADY_PACE * quicker:
         return count
     return f"{count}, about {duration((end - start) / (2 * third) * (total - done))} left"
+
+
+@dataclass
+class StageTimes:
+    """The wall time of each stage, and the earlier results that were used again.
+
+    They are shown in summaries and never stored, so that files are reproducible.
+    """
+
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)
+    overlapped: set[str] = field(default_factory=set, compare=False)  # stages that ran beside another
+    reused_stages: list[str] = field(default_factory=list, compare=False)
+    reused_measurements: Counter[str] = field(default_factory=Counter, compare=False)
+
+    @contextmanager
+    def of(self, stage: str, within: str | None = None) -> Iterator[None]:
+        """Adds the block's time to a stage, and takes it from the stage that it runs `within`."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            spent = time.monotonic() - start
+            self.seconds[stage] = self.seconds.get(stage, 0) + spent
+            if within:
+                self.seconds[within] = self.seconds.get(within, 0) - spent
+
+    def facts(self) -> list[tuple[str, str]]:
+        """Returns the (label, text) lines of a summary."""
+        stages = []
+        for stage, seconds in self.seconds.items():
+            remark = " (meanwhile)" if stage in self.overlapped else ""
+            stages.append(f"{stage} {duration(seconds)}{remark}")
+        reused = [counted(count, kind) for kind, count in self.reused_measurements.items()]
+        reused += dict.fromkeys(self.reused_stages)
+        return [(label, ", ".join(parts)) for label, parts in (("Took", stages), ("Reused", reused)) if parts]

@@ -14,7 +14,7 @@ from pipeline.core.locations import ELSEWHERE
 from pipeline.core.output_folder import HTML, SAMPLES_PAGE
 from pipeline.core.plan import Search
 from pipeline.core.recipe import Evidence
-from pipeline.core.runtime.timing import StageTimes
+from pipeline.core.runtime.progress import StageTimes
 from pipeline.core.speed_records import Goal, TimeEstimate, TriedPlans, against_fp16, is_slower, take_goal
 from pipeline.core.wording import counted, listed, printable
 from pipeline.execution.shapes import describe
