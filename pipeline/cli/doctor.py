@@ -1,7 +1,5 @@
 """`doctor`: what is installed, which evidence this machine can reach, and a trial of every builder and runner."""
 
-import importlib.metadata
-import platform
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,10 +23,10 @@ from pipeline.execution import driver, machine
 from pipeline.execution.binding import PLAIN_RUNS_BEFORE_CAPTURE
 from pipeline.execution.engine_file import why_invalid
 from pipeline.qdq.read.as_plan import read_plan
+from pipeline.release.cache import library_versions
 from pipeline.verify.engine.audit import audit
 from pipeline.verify.report.schema import reaches
 
-LIBRARIES = ("trt-pipeline", "onnx", "onnx-graphsurgeon", "polygraphy", "pycuda", "distributed")
 TRIAL_GRAPH = """
 <ir_version: 8, opset_import: ["": 17]>
 trial (float[batch, 32, 16, 16] x) => (float[batch, 32, 16, 16] y) <float scale = {0.03125}, int8 zero = {0}> {
@@ -78,11 +76,9 @@ def doctor_command(recipe: Recipe) -> MachineReport:
 
     A broken installation, or one that cannot reach --require, is a MachineError that carries the summary.
     """
-    found = MachineReport([("Python", platform.python_version())])
-    for name in LIBRARIES:
-        found.rows.append((name, _version(name)))
+    found = MachineReport(list(library_versions().items()))
     cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-    found.rows.append(("onnxruntime", f"{onnxruntime.__version__}, {'with' if cuda else 'without'} --device cuda"))
+    found.rows.append(("--device cuda", "available" if cuda else "needs onnxruntime-gpu"))
     gpu = machine.find_gpu()
     found.rows.append(("GPU", f"none: {gpu}" if isinstance(gpu, str) else str(gpu)))
     for backend in ENGINE_NAMES:
@@ -187,10 +183,3 @@ def _advice(evidence: Evidence, has_gpu: bool) -> list[str]:
         where = "" if has_gpu else "Use a machine with an NVIDIA GPU and its driver. "
         advice.append(f"For `executed`: {where}{machine.install_advice('tensorrt')}; on a Jetson, use JetPack's own.")
     return advice
-
-
-def _version(distribution: str) -> str:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipeline.core.errors import InputError
 from pipeline.core.files import check_can_be_folder, put_in_place, scratch_folder, write_atomic
-from pipeline.core.runtime.progress import log
+from pipeline.core.runtime.progress import warn_of_this_run
 
 SIGNATURE_BYTES = 4
 ENGINE_SUFFIXES = (".engine", ".plan", ".rejected")  # an engine may start as a timing cache does
@@ -64,7 +64,8 @@ def timing_cache_copy(path: Path | None) -> Iterator[Path | None]:
     if after.startswith(before[:SIGNATURE_BYTES]) and not is_engine:
         write_atomic(path, after)
     else:
-        log.warning("%s is no timing cache of this builder, and is left as it is. Give --timing-cache a new name", path)
+        problem = f"{path} is no timing cache of this builder, and is left as it is"
+        warn_of_this_run(f"{problem}. Give --timing-cache a new name")
 
 
 def _not_ours(path: Path) -> InputError:

@@ -23,9 +23,11 @@ from pipeline.core.runtime.memo import Measurement, Memo
 
 FORMAT, VERSION = "trt-pipeline-cache-entry", 1
 PACKAGE = Path(__file__).parents[1]
+# Those that can change a result.
 LIBRARIES = (
     *("trt-pipeline", "numpy", "scipy", "ml-dtypes", "onnx", "onnx-graphsurgeon", "onnxruntime", "onnxruntime-gpu"),
     *("opencv-python-headless", "opencv-python", "pillow", "faster-coco-eval", "polygraphy", "pycuda"),
+    *("tokenizers", "clevercsv", "soundfile", "soxr", "rapidfuzz", "jinja2"),
     *(f"{name}{cuda}" for name in ("tensorrt", "tensorrt-rtx") for cuda in ("", "-cu12", "-cu13")),
 )
 # Both sizes are chosen by judgement. Files from this size are hard-linked. Smaller ones are copied, so that an edit

@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 
 from pipeline.core.errors import InputError
 from pipeline.core.files import cannot_write, check_can_be_folder, hash_file
-from pipeline.core.locations import full_path, is_inside, recorded_path
+from pipeline.core.locations import full_path, is_inside, path_remover, recorded_path
 from pipeline.core.output_folder import ENGINES, EXPORTED, LEDGER, MANIFEST, PRIVATE, REJECTED_SUFFIX, WORK
 from pipeline.core.runtime.memo import Measurement
 from pipeline.core.runtime.progress import StageTimes, log, recorded_warnings, warn_unless_reported
@@ -89,7 +89,9 @@ class Workspace:
         """Returns the path of a file of the new release: staged, or already in the folder and staying there."""
         if self.path(name).is_file():
             return self.path(name)
-        return self.out / name if (self.out / name).is_file() and name in self.contents() else None
+        if (self.out / name).is_file() and name in self.contents():
+            return self.out / name
+        return None
 
     def recorded_path(self, path: Path) -> str:
         """Returns the name under which the release refers to a file, and keeps its full path in the private part."""
@@ -122,6 +124,8 @@ class Workspace:
         with recorded_warnings() as warnings:
             value = produce()
         written = [self.path(name) for name, mark in self._staged().items() if before.get(name) != mark]
+        if warnings:  # CI uploads the cache, and the files may have moved when it is read
+            warnings = list(map(path_remover([self.out, *self._inputs]), warnings))
         stored = {"result": TypeAdapter(kind).dump_python(value, mode="json"), "warnings": warnings}
         store.store(stage, key, Measurement(stored, {}), written)
         return value
@@ -131,13 +135,16 @@ class Workspace:
         for name in ENGINES:
             if self.path(name).is_file():
                 self.path(name).replace(self.path(name + REJECTED_SUFFIX))
-            elif existing := self.find(name):
+                continue
+            existing = self.find(name)
+            if existing:
                 duplicate(existing, self.path(name + REJECTED_SUFFIX))
 
     def accept_engines(self) -> None:
         """Restores the name of a rejected engine that has now passed."""
         for name in ENGINES:
-            if (rejected := self.find(name + REJECTED_SUFFIX)) and not self.find(name):
+            rejected = self.find(name + REJECTED_SUFFIX)
+            if rejected and not self.find(name):
                 duplicate(rejected, self.path(name))
 
     def contents(self) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,10 +14,15 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.core.destination import timing_cache_copy
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import hash_file, write_atomic
+from pipeline.core.formats import read_toml
+from pipeline.core.runtime.parallel import in_order
+from pipeline.core.runtime.progress import log
 from pipeline.release import cache
 from pipeline.release.workspace import Workspace
+from tests.sources import ROOT
 
 MADE = ("model.int8.onnx", "plan.json", "plan.npz", "model.engine")
 
@@ -66,6 +72,31 @@ def test_a_stage_is_reused_only_under_the_same_key_code_and_libraries(tmp_path, 
     assert release(tmp_path, "a").reused == []
     monkeypatch.setattr(cache, "library_versions", lambda: {"onnx": "99"})
     assert release(tmp_path, "a").reused == []
+
+
+def test_a_reused_stage_repeats_the_warnings_on_its_result_without_their_paths(tmp_path, caplog):
+    model, notes = tmp_path / "secret/model.onnx", tmp_path / "notes"
+    notes.write_text("my notes")
+
+    def produce():
+        list(in_order(log.warning, [f"{model} is odd"]))
+        with timing_cache_copy(notes) as copy:
+            copy.write_text("ftrt new")
+
+    for expected in ([f"{model} is odd", f"{notes} is no timing cache"], [".../model.onnx is odd"]):
+        caplog.clear()
+        with Workspace(tmp_path / "out", [model]) as ws:
+            ws.cached("make", "key", produce)
+        assert [message.partition(" of this")[0] for message in caplog.messages] == expected
+
+
+def test_every_library_that_can_change_a_result_is_in_the_key():
+    project = read_toml(ROOT / "pyproject.toml")["project"]
+    extras = project["optional-dependencies"]
+    needed = [*project["dependencies"], *(each for name in extras.keys() - {"dev"} for each in extras[name])]
+    without_effect = {"av", "dask", "filelock", "platformdirs", "rich", "threadpoolctl", "tomli", "torch"}
+    without_effect |= {"ijson", "pydantic", "pyyaml", "tritonclient", "typer", "xxhash"}
+    assert {re.match(r"[\w-]+", each)[0] for each in needed} - set(cache.LIBRARIES) == without_effect
 
 
 @pytest.mark.parametrize("part", ["files", "entries"])
