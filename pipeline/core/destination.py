@@ -1,6 +1,7 @@
 """Writing to a file that the user names, without replacing one that is not ours."""
 
 import filecmp
+import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -8,11 +9,32 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.core.errors import InputError
-from pipeline.core.files import check_can_be_folder, put_in_place, scratch_folder, write_atomic
+from pipeline.core.files import check_can_be_folder, hash_file, put_in_place, read_record, scratch_folder, write_atomic
 from pipeline.core.runtime.progress import warn_of_this_run
 
 SIGNATURE_BYTES = 4
 ENGINE_SUFFIXES = (".engine", ".plan", ".rejected")  # an engine may start as a timing cache does
+
+
+class WrittenFiles:
+    """A JSON file with the SHA-256 of each file that a command wrote, by which it later knows the file as its own."""
+
+    def __init__(self, record: Path) -> None:
+        self._record, self._digests = record, read_record(record)
+
+    def holds(self, name: str, file: Path) -> bool:
+        """Returns whether the file is as it was recorded under this name."""
+        return name in self._digests and file.is_file() and hash_file(file) == self._digests[name]
+
+    def add(self, digests: dict[str, str]) -> None:
+        """Records more files, beside those that another run has recorded meanwhile."""
+        self._digests = read_record(self._record) | digests
+        write_atomic(self._record, json.dumps(self._digests))
+
+
+def not_ours(path: Path, flag: str = "--out") -> InputError:
+    """Returns the error for a user's file that is in the way."""
+    return InputError(f"{path} exists, and is not as this command left it. Move it away, or give {flag} another name.")
 
 
 @contextmanager
@@ -20,7 +42,7 @@ def replacing_only_ours(path: Path, is_ours: Callable[[Path], bool]) -> Iterator
     """Yields a scratch path to write to. That file, and any written beside it, then go to the folder of `path`."""
     check_can_be_folder(path.parent)
     if path.exists() and not path.is_file():
-        raise _not_ours(path)
+        raise not_ours(path)
     with scratch_folder(path) as scratch:
         yield scratch / path.name
         moves = {}
@@ -35,9 +57,9 @@ def check_replaceable(path: Path, new: Path, is_ours: Callable[[Path], bool]) ->
     if not os.path.lexists(path):
         return
     if not path.is_file():
-        raise _not_ours(path)
+        raise not_ours(path)
     if path.stat().st_size and not filecmp.cmp(path, new, shallow=False) and not is_ours(path):
-        raise _not_ours(path)
+        raise not_ours(path)
 
 
 @contextmanager
@@ -66,7 +88,3 @@ def timing_cache_copy(path: Path | None) -> Iterator[Path | None]:
     else:
         problem = f"{path} is no timing cache of this builder, and is left as it is"
         warn_of_this_run(f"{problem}. Give --timing-cache a new name")
-
-
-def _not_ours(path: Path) -> InputError:
-    return InputError(f"{path} exists, and is not as this command left it. Move it away, or give --out another name.")

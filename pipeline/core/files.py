@@ -75,7 +75,7 @@ def hash_values(*values: object) -> str:
 
 
 @contextmanager
-def scratch_folder(destination: Path) -> Iterator[Path]:
+def scratch_folder(destination: Path, flag: str = "--out") -> Iterator[Path]:
     """Yields an empty folder in which to write what `put_in_place` will move to a file or into a folder.
 
     It lies in the nearest folder that exists: that is the same file system, and bad input leaves no new folder.
@@ -85,18 +85,22 @@ def scratch_folder(destination: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearest) as scratch:
             yield Path(scratch)
     except OSError as error:
-        raise cannot_write(destination, error) from error
+        raise cannot_write(destination, error, flag) from error
 
 
-def put_in_place(moves: Mapping[Path, Path], remove: Iterable[Path] = (), mounted_too: bool = False) -> None:
+def put_in_place(
+    moves: Mapping[Path, Path], remove: Iterable[Path] = (), mounted_too: bool = False, durable: bool = True
+) -> None:
     """Deletes `remove`, and renames each new file or folder to its target, in the order given.
 
     Nothing changes until all that is new is on the disk. A target that is itself mounted, as into a container, can
-    only be overwritten, which is not atomic and needs `mounted_too`.
+    only be overwritten, which is not atomic and needs `mounted_too`. Many small files that are easily made again
+    need not be `durable`: waiting for the disk would double their time.
     """
-    for new in moves:
-        for file in filter(Path.is_file, (new, *new.rglob("*"))):
-            flush(file)
+    if durable:
+        for new in moves:
+            for file in filter(Path.is_file, (new, *new.rglob("*"))):
+                flush(file)
     for path in remove:
         path.unlink()
     for new, target in moves.items():
@@ -137,15 +141,15 @@ def write_atomic(path: Path, content: bytes | str) -> None:
         stream.write(content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content)
 
 
-def cannot_write(path: Path, error: OSError) -> MachineError:
+def cannot_write(path: Path, error: OSError, flag: str = "--out") -> MachineError:
     """Returns the error for a file or a folder that could not be written."""
     return MachineError(
-        f"Cannot write {path}: {error.strerror}. Check its permissions and the free space, or choose another --out."
+        f"Cannot write {path}: {error.strerror}. Check its permissions and the free space, or choose another {flag}."
     )
 
 
-def check_can_be_folder(path: Path) -> None:
+def check_can_be_folder(path: Path, flag: str = "--out") -> None:
     """Raises InputError if a file stands where this folder, or one above it, must be."""
     for folder in (path, *path.parents):
         if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file, so {path} cannot be a folder. Choose another --out.")
+            raise InputError(f"{folder} is a file, so {path} cannot be a folder. Choose another {flag}.")

@@ -4,15 +4,14 @@ import hashlib
 import io
 import json
 import os
-import uuid
 from importlib import resources
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from pipeline.core.errors import InputError, MachineError
-from pipeline.core.files import hash_file, write_atomic
+from pipeline.core.destination import not_ours
+from pipeline.core.files import check_can_be_folder, hash_file, put_in_place, scratch_folder, write_atomic
 from pipeline.core.output_folder import DEMO_LEDGER
 from pipeline.data.listing import files_under
 from pipeline.demo.scenes import CLASS_NAMES, Scene, Use, draw_scene
@@ -28,6 +27,7 @@ def write_demo(folder: Path, calib: int = CALIB_SCENES, val: int = VAL_SCENES) -
 
     It replaces only what an earlier demo wrote, and changes nothing if another file is in the way.
     """
+    check_can_be_folder(folder)
     files = {
         "model.onnx": resources.files("pipeline.demo").joinpath("detector.onnx").read_bytes(),
         "data.yaml": DATA_YAML.encode(),
@@ -35,16 +35,17 @@ def write_demo(folder: Path, calib: int = CALIB_SCENES, val: int = VAL_SCENES) -
         **_split_files("val", val),
     }
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    try:
+    with scratch_folder(folder) as scratch:
         existing = _earlier_files(folder, hashes)
-        write_atomic(folder / DEMO_LEDGER, json.dumps(sorted({*existing.values(), *hashes.values()})))
-        for name in existing.keys() - files.keys():  # scenes of an earlier, larger demo
-            (folder / name).unlink()
+        moves = {}
         for name, content in files.items():
             if existing.get(name) != hashes[name]:
-                _write(folder / name, content)
-    except OSError as error:
-        raise MachineError(f"Cannot write the demo to {folder}: {error.strerror}. Choose another --out.") from error
+                new = scratch / name.replace("/", "-")
+                new.write_bytes(content)
+                moves[new] = folder / name
+        write_atomic(folder / DEMO_LEDGER, json.dumps(sorted({*existing.values(), *hashes.values()})))
+        surplus = [folder / name for name in existing.keys() - files.keys()]  # of an earlier, larger demo
+        put_in_place(moves, remove=surplus, durable=False)
     return folder / "model.onnx", folder / "data.yaml"
 
 
@@ -68,7 +69,7 @@ def _earlier_files(folder: Path, hashes: dict[str, str]) -> dict[str, str]:
     for path in sorted(filter(os.path.lexists, places)):
         digest = hash_file(path) if path.is_file() else None
         if digest is None or digest not in known:
-            raise InputError(f"{path} is not a file as the demo wrote it. Move it away, or choose another --out.")
+            raise not_ours(path)
         existing[path.relative_to(folder).as_posix()] = digest
     return existing
 
@@ -95,11 +96,3 @@ def _label_rows(scene: Scene) -> str:
         coordinates = " ".join(f"{value:.5f}" for value in box)
         lines.append(f"{kind} {coordinates}\n")
     return "".join(lines)
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Writes a file whole, or not at all. Unlike `write_atomic` it has no fsync, which would double the time."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)

@@ -1,12 +1,12 @@
 """What `export` may read and replace: no stale or failed release, and no file but its own."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 
 from pipeline.build.record import load_build
+from pipeline.core.destination import WrittenFiles
 from pipeline.core.errors import InputError, MachineError
-from pipeline.core.files import hash_file, read_record, write_atomic
+from pipeline.core.files import hash_file, read_record
 from pipeline.core.output_folder import (
     BUILD_RECORD,
     ENGINES,
@@ -31,7 +31,8 @@ def check_exportable(folder: Path) -> None:
     if failed or rejected:
         raise InputError(f"The release in {folder} failed its gate, so nothing is exported. Make it pass first.")
     if (folder / MANIFEST).is_file():
-        if problems := check_release(folder).problems:
+        problems = check_release(folder).problems
+        if problems:
             raise InputError(f"{folder} is not the release that passed the gate: {problems[0]} Run `verify` on it.")
         return
     ledger = read_record(folder / WORK / LEDGER)
@@ -50,21 +51,21 @@ def check_engine_is_current(engine: Path) -> None:
     model = engine.with_name(MODEL) if engine.with_name(MODEL).is_file() else engine.parent / record.model
     if model.is_file() and not record.is_of(model):
         raise InputError(f"{engine} was not built from {model} as it is now. Run `build` again.")
-    if changed := record.changed_plugin():
+    changed = record.changed_plugin()
+    if changed:
         raise InputError(f"{changed} has changed since {engine} was built. Run `build` again.")
 
 
 def was_exported(folder: Path, path: Path) -> bool:
     """Whether an earlier `export` of this folder left the file as it is."""
-    known = [read_record(folder / WORK / EXPORTED).get(str(path.resolve()))]
-    if path.parent.resolve() == folder.resolve():
-        known.append(load_export_record(folder).files.get(path.name))
-    return hash_file(path) in known
+    if WrittenFiles(folder / WORK / EXPORTED).holds(str(path.resolve()), path):
+        return True
+    is_inside = path.parent.resolve() == folder.resolve()
+    return is_inside and load_export_record(folder).files.get(path.name) == hash_file(path)
 
 
 def note_exports(folder: Path, paths: list[Path]) -> None:
     """Records single files that lie elsewhere, so that the next `export` may replace them."""
-    record = read_record(folder / WORK / EXPORTED)
-    record.update((str(path.resolve()), hash_file(path)) for path in paths)
+    digests = {str(path.resolve()): hash_file(path) for path in paths}
     with suppress(MachineError):  # a read-only release can be exported too
-        write_atomic(folder / WORK / EXPORTED, json.dumps(record))
+        WrittenFiles(folder / WORK / EXPORTED).add(digests)

@@ -29,6 +29,7 @@ from pipeline.core.output_folder import (
 )
 from pipeline.core.runtime.progress import log
 from pipeline.release.cache import Hasher, Store, duplicate, empty_folder
+from pipeline.release.export_folder import load_export_record
 
 
 class Publication:
@@ -228,14 +229,17 @@ def _entries(record: dict) -> dict[str, dict]:
 
 def _exported(folder: Path) -> dict[str, dict]:
     """Returns the ledger's entries for the exports. Their own record outlives the hidden folder and its ledger."""
-    record = read_record(folder / EXPORTED)
-    if record.get("format") != "trt-pipeline-exported" or not isinstance(record.get("files"), dict):
+    try:
+        files = load_export_record(folder).files
+    except InputError:  # it is another tool's file
         return {}
-    files = record["files"] | {EXPORTED: hash_file(folder / EXPORTED)}
-    return _entries({name: {"step": ReleaseStep.EXPORT, "sha256": [digest]} for name, digest in files.items()})
+    if files:
+        files[EXPORTED] = hash_file(folder / EXPORTED)
+    return {name: {"step": ReleaseStep.EXPORT, "sha256": [digest]} for name, digest in files.items()}
 
 
 def _listed(folder: Path) -> dict[str, str]:
+    """Returns a manifest's files. It is not validated, so that a release of any version is backed up."""
     manifest = read_record(folder / MANIFEST)
     files = manifest.get("files") if manifest.get("format") == "trt-pipeline-manifest" else None
     if not isinstance(files, dict):
