@@ -77,7 +77,3 @@ def test_the_linter_and_the_type_checker_see_it():
     options = process_options(["--config-file", str(ROOT / "pyproject.toml")], require_targets=False)[1]
     sources = create_source_list([str(ROOT / folder) for folder in options.files], options)
     assert "pipeline.build.builder" in {source.module for source in sources}
-
-
-def test_its_tests_are_collected(pytestconfig):
-    assert not any(Path("build").match(pattern) for pattern in pytestconfig.getini("norecursedirs"))

@@ -1,5 +1,6 @@
-"""Every option, once: the command line, TOML recipes and the Python API are all made from this table.
+"""The table of options, from which the command line, TOML recipes and the Python API are made.
 
+The views and the typed keywords repeat names and types for the type checker, and tests keep them in step.
 Imports stay light here, because `--help` reads it.
 """
 

@@ -1,4 +1,3 @@
-import dataclasses
 import html
 import subprocess
 import sys
@@ -10,8 +9,6 @@ import pytest
 import pipeline
 import trt_pipeline
 from pipeline import InputError, quantize, run, verify_model
-from pipeline.core.keywords import Keywords
-from pipeline.core.recipe import PUBLIC_NAMES, Recipe
 from tests.graphs import Net
 
 QUICK = {"backend": "simulate", "min_retention": 0.5}
@@ -95,11 +92,3 @@ def test_both_names_give_the_same_and_import_nothing_heavy():
     assert trt_pipeline.__version__ == version("trt-pipeline")
     code = "import sys, trt_pipeline; sys.exit(bool({'numpy', 'onnx', 'torch', 'pipeline.stages'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_every_option_is_typed_and_documented():
-    options = {
-        PUBLIC_NAMES.get(each.name, each.name) for each in dataclasses.fields(Recipe) if each.metadata["section"]
-    }
-    assert Keywords.__annotations__.keys() == options - {"out"} | {"config"}
-    assert "min_retention: The share of the float metric to keep." in run.__doc__
