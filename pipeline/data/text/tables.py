@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ FEWEST_WORDS = 4  # of a sentence; chosen above those of a person's name or a da
 MOST_TITLE_ROWS = 20  # above the header; a chosen bound
 SNIFFED_LINES = 50  # chosen
 EXCEL_HINT = re.compile(f"\\Asep=[{DELIMITERS}]$", re.MULTILINE)
+FENCE = re.compile(r"(`{3,}|~{3,}) ?\w*")  # of a block in Markdown
 TOTAL_WORDS = re.compile(r"(grand )?(totals?|sum) ?:?")
 Record = tuple[int, list[str]]  # a row's first line, and its cells
 
@@ -57,10 +58,31 @@ class ColumnChoice(NamedTuple):
 
 
 def read_table_text(path: Path) -> str:
-    """Returns a table's text, within the size limit. Excel's hint and DOS's end mark are no rows."""
+    """Returns a table's text, within the size limit. Excel's hint, DOS's end mark and a fence are no rows."""
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path} is over {MAX_JSON_BYTES >> 30} GB. Give a part of it.")
-    return EXCEL_HINT.sub("", read_text(path).rstrip("\x1a"))
+    return _unfenced(EXCEL_HINT.sub("", read_text(path).rstrip("\x1a")))
+
+
+def _unfenced(content: str) -> str:
+    """Blanks the fence of a table that was copied from Markdown, and any title above it. Lines keep their numbers."""
+    body, _, last = content.rstrip().rpartition("\n")
+    if not FENCE.fullmatch(last):
+        return content
+    for number, line in _top_lines(body):
+        if FENCE.fullmatch(line.strip()):
+            return _below(body, number)
+    return content
+
+
+def _top_lines(content: str) -> list[tuple[int, str]]:
+    """Returns the lines that may be titles or the header, each with its number."""
+    return list(enumerate(content.split("\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS], 1))
+
+
+def _below(content: str, number: int) -> str:
+    """Returns the text with its first lines blanked, up to this one."""
+    return "\n" * number + "".join(content.split("\n", number)[number:])
 
 
 def numbered_lines(content: str) -> list[tuple[int, str]]:
@@ -98,16 +120,38 @@ def read_text_rows(path: Path, options: DataOptions) -> list[TextRow]:
 
 def _plain_lines(content: str, path: Path, options: DataOptions) -> list[TextRow]:
     rows = [TextRow(number, (line.strip(),), None) for number, line in numbered_lines(content)]
-    if len(rows) > 1 and all("\t" in row.texts[0] for row in rows):
+    has_only_tabbed_rows = len(rows) > 1 and all("\t" in row.texts[0] for row in rows)
+    if has_only_tabbed_rows or _last_title_line(content):
         return _table(content, path, options)
     return rows
 
 
 def _has_a_header(content: str, options: DataOptions) -> bool:
     """Returns whether a .txt file is a table. A sentence may hold commas, so those need two known columns."""
-    first = content.partition("\n")[0].replace('"', "")
-    found = _columns(re.split(f"[{DELIMITERS}]", first), options)
-    return found is not None and ("\t" in first or found.label is not None or len(found.texts) > 1)
+    for _, line in _top_lines(content):
+        found = _columns(re.split(f"[{DELIMITERS}]", line.replace('"', "")), options)
+        if found and ("\t" in line or found.label is not None or len(found.texts) > 1):
+            return True
+    return False
+
+
+def _last_title_line(content: str) -> int:
+    """Returns the number of the last line above a table with tabs, or 0. Prose holds no tabs, so titles stand out."""
+    lines = numbered_lines(content)
+    titles = list(takewhile(lambda numbered: "\t" not in numbered[1], lines))
+    rows = lines[len(titles) :]
+    if 0 < len(titles) < min(len(rows), MOST_TITLE_ROWS) and all("\t" in line for _, line in rows):
+        return titles[-1][0]
+    return 0
+
+
+def _without_known_header(content: str, path: Path) -> list[Record]:
+    """Returns a table's rows, from below any title."""
+    title_end = _last_title_line(content)
+    if title_end:
+        log.warning("%s, line %d has no tab, unlike the rows below it, and is left out as a title.", path, title_end)
+        content = _below(content, title_end)
+    return _records(content, _sniffed_delimiter(content), path)
 
 
 def _columns(header: Sequence[str], options: DataOptions) -> ColumnChoice | None:
@@ -161,16 +205,18 @@ def _table(content: str, path: Path, options: DataOptions) -> list[TextRow]:
     numbers = [*options.text_column, *filter(None, [options.label_column])]
     if options.text_column and all(map(_is_column_number, numbers)):
         texts = tuple(int(number) - 1 for number in options.text_column)
-        return _by_number(_records(content, _sniffed_delimiter(content), path), texts, path, options)
-    top = content.split("\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS]
-    for number, line in enumerate(top, 1):
+        return _by_number(_without_known_header(content, path), texts, path, options)
+    for number, line in _top_lines(content):
         header, delimiter = _as_header(line, path)
-        if columns := _columns(header, options):
-            body = "\n" * number + "".join(content.split("\n", number)[number:])
-            return _under_header(_records(body, delimiter, path), columns, path)
-    if not options.text_column and (rows := _unnamed_pairs(content, path, options)):
-        return rows
-    raise _no_columns(path, re.split(f"[{DELIMITERS}]", next(filter(str.strip, top), "")))
+        columns = _columns(header, options)
+        if columns:
+            return _under_header(_records(_below(content, number), delimiter, path), columns, path)
+    if not options.text_column:
+        rows = _unnamed_pairs(content, path, options)
+        if rows:
+            return rows
+    first = _below(content, _last_title_line(content)).strip("\n").partition("\n")[0]
+    raise _no_columns(path, re.split(f"[{DELIMITERS}]", first))
 
 
 def _is_column_number(name: str) -> bool:
@@ -201,7 +247,7 @@ def _sniffed_delimiter(content: str) -> str:
 
 def _unnamed_pairs(content: str, path: Path, options: DataOptions) -> list[TextRow] | None:
     """Returns the rows of a table in which just two columns hold sentences, under any header or none."""
-    records = _records(content, _sniffed_delimiter(content), path)
+    records = _without_known_header(content, path)
     rows = [cells for _, cells in records]
     if len(rows) < 2 or len(set(map(len, rows))) > 1:  # such as sentences that hold commas
         return None

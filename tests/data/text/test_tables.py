@@ -27,6 +27,9 @@ ROWS = [("good, café", "1"), ('"bad" a', "0")]
         ("a.csv", 'Reviews,,\n\nid,sentence,label\n7,"good, café",1\n8,"""bad"" a",0', "utf-8-sig"),
         ("a.tsv", 'text\tlabel\ngood, café \t1\n"bad" a\t0\n', "utf-8"),
         ("a.txt", 'text\tlabel\r\n"good, café"\t1\r\n"""bad"" a"\t0\r\n', "utf-8-sig"),
+        ("a.txt", 'Reviews of 2024\n\ntext\tlabel\ngood, café\t1\n"bad" a\t0\n', "utf-8"),
+        ("a.txt", 'Here it is:\n```csv\ntext,label\n"good, café",1\n"""bad"" a",0\n```\n', "utf-8"),
+        ("a.tsv", '```\ntext\tlabel\ngood, café\t1\n"bad" a\t0\n```', "utf-8"),
         ("a.jsonl", "\n\n".join(json.dumps({"label": int(label), "text": text}) for text, label in ROWS), "utf-8"),
     ],
 )
@@ -46,6 +49,15 @@ def test_columns_are_given_by_name_or_number_and_pairs_are_found(tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             rows_of(tmp_path, content)
+
+
+def test_a_title_above_a_table_without_a_header_is_no_sample(tmp_path, caplog):
+    assert rows_of(tmp_path, "Reviews, all\ngood\t1\nbad\t0\n", text_column=("1",)) == [("good", None), ("bad", None)]
+    assert "line 1 has no tab" in caplog.text
+
+
+def test_a_fence_inside_a_text_stays(tmp_path):
+    assert rows_of(tmp_path, 'text,label\n"see\n```\nx\n```\nabove",1\n') == [("see\n```\nx\n```\nabove", "1")]
 
 
 def rows_of(tmp_path, content, **options):
