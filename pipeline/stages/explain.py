@@ -10,6 +10,7 @@ from pipeline.core.graph.model_file import load_model
 from pipeline.core.graph.patterns import matching
 from pipeline.core.output_folder import MODEL, PLAN
 from pipeline.core.plan import NodePlan, Plan, Quantizer, load_plan
+from pipeline.core.sqnr import to_decibels
 from pipeline.core.wording import printable
 from pipeline.qdq.grid import Grid
 
@@ -66,7 +67,8 @@ def _describe_plan(plan: Plan) -> list[str]:
         for tried in plan.trade_off.plans:
             line = f"  {tried.label}: {plan.trade_off.fp16_ms / tried.estimated_ms:.2f} times"
             lines.append(f"{line}, chosen" if tried.chosen else line)
-    if search := plan.search:
+    search = plan.search
+    if search:
         lines.append(f"{search.wanted:g} wanted: {search.result()}.")
         for step in search.steps:
             gain = f"{step.retention_before:.4f} -> {step.retention_after:.4f}"
@@ -88,14 +90,15 @@ def _describe_node(plan: Plan, name: str, model: Model | None) -> list[str]:
     lines += [f"  output    {_describe(used, plan.quantizers[used])}" for used in after]
     if not after:
         lines.append("  output    float: no quantizer")
-    if noise := plan.sensitivity.get(name):
+    noise = plan.sensitivity.get(name)
+    if noise:
         parts = {
             "weights": noise.weights,
             "input": noise.activations,
             "both": noise.alone,
             "accumulated": noise.accumulated,
         }
-        ratios = [f"{key} {-10 * np.log10(value):.1f} dB" for key, value in parts.items() if value]
+        ratios = [f"{key} {to_decibels(value):.1f} dB" for key, value in parts.items() if value]
         lines.append("  SQNR      " + ", ".join(ratios))
     return lines
 
