@@ -53,9 +53,10 @@ class Publication:
         """Returns the hash of every file of the new release."""
         start = max(map(self._step, self.sources), default=-1)
         renamed = {name for name, digest in self.existing.items() if self.staged.get(_other_name(name)) == digest}
-        new = (name for name in self.changed if _other_name(name) not in renamed)
+        new = [name for name in self.changed if _other_name(name) not in renamed]
         first_change = min(map(self._step, new), default=ReleaseStep.EXPORT)
-        first_stale, kept = min(start + 1, first_change), {}
+        first_stale = min(start + 1, first_change)
+        kept = {}
         for name, digest in self.existing.items():
             if name not in renamed and (name in self.sources or self._step(name) < first_stale):
                 kept[name] = digest
@@ -68,7 +69,10 @@ class Publication:
                 raise InputError(f"{self.out / name} is a folder, where a file must go. Move it, or change --out.")
         # Identical files leave the folder as it is, unless they include a verdict, which covers the whole folder.
         replaces = MANIFEST in self.staged or (self.changed and not self._exports)
-        after = self._with_exports(self.contents()) if replaces else {**self.existing, **self.staged}
+        if replaces:
+            after = self._with_exports(self.contents())
+        else:
+            after = self.existing | self.staged
         outgoing = [name for name in self.existing if name not in after or name in self.changed]
         self._set_aside(outgoing, after)
         if replaces and (outgoing or self.changed):

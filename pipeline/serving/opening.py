@@ -91,15 +91,8 @@ def open_release(place: Path, given: Mapping[str, Any], check: bool) -> OpenedRe
     """Opens a folder, or with `check` off a bare ONNX file. `given` are options that apply where it has none."""
     if not place.exists():
         raise InputError(f"{place} does not exist. Give a folder that `run` or `verify` wrote.")
-    if place.is_file() and check:
-        raise InputError(
-            f"{place} is a file, which has no verdict. Give the folder of a release, or turn the check off."
-        )
-    if check and (problems := check_release(place, optional=OPTIONAL).problems):
-        raise InputError(
-            f"{place} is not a release that passed its gate: {problems[0]} "
-            "To use it all the same, give --no-check, or check=False in Python."
-        )
+    if check:
+        _refuse_unless_passed(place)
     recorded = read_record(place / MANIFEST).get("recipe", {}) if place.is_dir() else {}
     recorded |= private_options(place / MANIFEST)
     known = {name: recorded.get(name) for name in (*PREPROCESSING_OPTIONS, "task", "layout", "conf")}
@@ -108,6 +101,15 @@ def open_release(place: Path, given: Mapping[str, Any], check: bool) -> OpenedRe
         return OpenedRelease(place, load_deployment(place / DEPLOY), recipe.view(TaskHints), recorded)
     deployment = _rebuilt(place, recipe.view(DataOptions), recipe.classes)
     return OpenedRelease(place if place.is_dir() else place.parent, deployment, recipe.view(TaskHints), recorded)
+
+
+def _refuse_unless_passed(place: Path) -> None:
+    remedy = "To use it all the same, give --no-check, or check=False in Python."
+    if place.is_file():
+        raise InputError(f"{place} is a file, which has no verdict. Give the folder of a release. {remedy}")
+    problems = check_release(place, optional=OPTIONAL).problems
+    if problems:
+        raise InputError(f"{place} is not a release that passed its gate: {problems[0]} {remedy}")
 
 
 def refuse_changes(release: OpenedRelease, given: DataOptions) -> None:
@@ -147,20 +149,32 @@ def _rebuilt(place: Path, options: DataOptions, classes: Path | None) -> Deploym
     if not path.is_file():
         raise InputError(f"{place} has neither {DEPLOY} nor {MODEL}. Give a folder that `run` wrote, or verify again.")
     model = load_model(path)
-    record = load_build(place / BUILD_RECORD) if (place / BUILD_RECORD).is_file() else None
-    build = record.result if record and record.is_of(path) else None
-    plan = load_plan(place / PLAN) if (place / PLAN).is_file() else None
-    deployment = describe_interface(model, "model", build, build.engine if build else None, plan)
+    build, engine, plan = None, None, None
+    if (place / BUILD_RECORD).is_file():
+        record = load_build(place / BUILD_RECORD)
+        if record.is_of(path):
+            build, engine = record.result, record.result.engine
+    if (place / PLAN).is_file():
+        plan = load_plan(place / PLAN)
+    deployment = describe_interface(model, "model", build, engine, plan)
     deployment.model = path.name
     with suppress(InputError):  # it takes no images, or only --preprocess can say how
         deployment.preprocessing = preprocessing_for(model, options)
     if deployment.preprocessing is None and is_ctc(model, options) and takes_a_waveform(model):
         deployment.audio = audio_input_for(model, options)
-    names = dict(enumerate(read_class_list(classes) if classes else metadata_names(model) or ()))
-    if not names and (place / REPORT).is_file():
-        names = {each.index: each.name for each in load_report(place / REPORT).evaluation.classes}
-    deployment.classes = [names.get(index, str(index)) for index in range(max(names, default=-1) + 1)]
+    if classes:
+        deployment.classes = list(read_class_list(classes))
+    else:
+        deployment.classes = list(metadata_names(model) or _reported_classes(place / REPORT))
     return deployment
+
+
+def _reported_classes(report: Path) -> list[str]:
+    """Returns the class names in a report. A class that had no examples goes by its index."""
+    if not report.is_file():
+        return []
+    names = {each.index: each.name for each in load_report(report).evaluation.classes}
+    return [names.get(index, str(index)) for index in range(max(names, default=-1) + 1)]
 
 
 def stored_task(release: OpenedRelease, interface: Interface | None = None) -> Task | None:

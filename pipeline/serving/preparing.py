@@ -42,7 +42,8 @@ class PreparedInput(NamedTuple):
         runs = rows_that_fit(profiles, shapes, subject) if profiles else None
         if runs is None:
             yield Batch(feed, samples)
-        for number, rows in enumerate(runs or ()):
+            return
+        for number, rows in enumerate(runs):
             own = samples[number * len(rows) : (number + 1) * len(rows)]
             yield Batch({name: array[rows] for name, array in feed.items()}, own, padding=len(rows) - len(own))
 

@@ -1,6 +1,6 @@
 """Running the non-quantized layers in FP16, behind the model's own input and output types."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 from pipeline.core.graph.editor import Editor
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.nodes import reads, subgraphs
-from pipeline.core.graph.operators import ANY_TYPE_OPS, INSERTED_OPS, QDQ_OPS, is_plugin
+from pipeline.core.graph.operators import ANY_TYPE_OPS, INSERTED_OPS, is_plugin, is_qdq
 from pipeline.core.graph.traversal import plugin_dependent
 from pipeline.core.plan import Plan
 from pipeline.qdq.prepare.opset import HALF_AND_FP8_OPSET, raise_opset
@@ -38,9 +38,10 @@ def why_not_fp16(model: Model, node: NodeProto, tensor_amax: Mapping[str, float]
 
 def to_fp16(written: Model, plan: Plan) -> Model:
     """Returns the Q/DQ model with the plan's FP16 nodes converted. Inserted nodes follow their consumers' type."""
-    half = {
-        name for name, entry in plan.nodes.items() if entry.precision == "fp16" or (entry.quantized and not entry.wide)
-    }
+    half = set()
+    for name, entry in plan.nodes.items():
+        if entry.precision == "fp16" or (entry.quantized and not entry.wide):
+            half.add(name)
     for node in reversed(written.nodes):
         readers = written.consumers(node.output[0])
         inserted = node.op_type in INSERTED_OPS and node.name not in plan.nodes
@@ -51,7 +52,8 @@ def to_fp16(written: Model, plan: Plan) -> Model:
 
 def all_fp16(model: Model) -> Model:
     """Returns the model with every node that allows it in FP16: the baseline that an INT8 engine has to beat."""
-    model = raise_opset(model, HALF_AND_FP8_OPSET) if any(node.op_type in QDQ_OPS for node in model.nodes) else model
+    if any(map(is_qdq, model.nodes)):
+        model = raise_opset(model, HALF_AND_FP8_OPSET)
     half = {node.name for node in model.nodes if not why_not_fp16(model, node, {})}
     return _Fp16Converter(model, half).run()
 
@@ -60,21 +62,30 @@ def _fp16_ports(model: Model, node: NodeProto) -> list[int]:
     """Returns the float32 inputs that can be FP16; none unless the float outputs then are too."""
     if is_plugin(node) or node.domain or subgraphs(node) or node.op_type in ANY_TYPE_OPS:
         return []
+    if any(model.specs[name].dtype is None for name in (*node.input, *node.output) if name):
+        return []
     schema = onnx.defs.get_schema(node.op_type, model.opset)
     allowed = {rule.type_param_str for rule in schema.type_constraints if "tensor(float16)" in rule.allowed_type_strs}
+    ports, halved = [], set()
+    for port, variable in _type_variables(model, node.input, schema.inputs).items():
+        is_roi = node.op_type == "Resize" and port > 0  # a parameter, not data
+        if variable in allowed and not is_roi:
+            ports.append(port)
+            halved.add(variable)
+    if is_qdq(node) or halved.issuperset(_type_variables(model, node.output, schema.outputs).values()):
+        return ports
+    return []
 
-    def kinds(names: list[str], formal: Sequence[onnx.defs.OpSchema.FormalParameter]) -> dict[int, str]:
-        floats = (port for port, name in enumerate(names) if name and model.specs[name].dtype == np.float32)
-        return {port: formal[min(port, len(formal) - 1)].type_str for port in floats}
 
-    inputs = {port: kind for port, kind in kinds(list(node.input), schema.inputs).items() if kind in allowed}
-    if node.op_type == "Resize":  # its roi is a parameter, not data
-        inputs = {port: kind for port, kind in inputs.items() if port == 0}
-    outputs_follow = node.op_type in QDQ_OPS or set(kinds(list(node.output), schema.outputs).values()) <= set(
-        inputs.values()
-    )
-    known = all(model.specs[name].dtype is not None for name in (*node.input, *node.output) if name)
-    return list(inputs) if outputs_follow and known else []
+def _type_variables(
+    model: Model, tensors: Iterable[str], formal: Sequence[onnx.defs.OpSchema.FormalParameter]
+) -> dict[int, str]:
+    """Returns the schema's type variable, such as T, for each port that holds float32."""
+    variables = {}
+    for port, name in enumerate(tensors):
+        if name and model.specs[name].dtype == np.float32:
+            variables[port] = formal[min(port, len(formal) - 1)].type_str  # the last may be variadic
+    return variables
 
 
 class _Fp16Converter:
@@ -82,15 +93,14 @@ class _Fp16Converter:
 
     def __init__(self, model: Model, half: Container[str]) -> None:
         self.model, self.editor = model, Editor(model)
-        self.ports = {
-            node.name: ports for node in model.nodes if node.name in half and (ports := _fp16_ports(model, node))
-        }
+        self.ports = {node.name: _fp16_ports(model, node) for node in model.nodes if node.name in half}
         self.forms: dict[tuple[str, bool], str] = {}  # (tensor, in FP16?) -> its name in that type
-        captured = (name for node in model.nodes if subgraphs(node) for name in reads(node))
+        self.named_outside = set(model.output_names)
         # The tensors that enter a plugin are compared by name, in place of the outputs behind it.
         hidden = plugin_dependent(model)
-        entering = (name for node in model.nodes if not hidden.isdisjoint(node.output) for name in reads(node))
-        self.named_outside = {*model.output_names, *captured, *entering}
+        for node in model.nodes:
+            if subgraphs(node) or not hidden.isdisjoint(node.output):
+                self.named_outside.update(reads(node))
 
     def run(self) -> Model:
         """Returns the converted model."""
@@ -98,8 +108,10 @@ class _Fp16Converter:
             ports = self.ports.get(node.name, [])
             for port, name in enumerate(node.input):
                 if name and self.model.specs[name].dtype == np.float32:
-                    needs_no_cast = node.op_type in ANY_TYPE_OPS and (name, False) not in self.forms
-                    form = self.forms.get((name, True), name) if needs_no_cast else self._form(name, port in ports)
+                    if node.op_type in ANY_TYPE_OPS and (name, False) not in self.forms:  # it needs no Cast
+                        form = self.forms.get((name, True), name)
+                    else:
+                        form = self._form(name, port in ports)
                     self.editor.set_input(node.name, port, form)
             for port, name in enumerate(node.output):
                 if ports and name and self.model.specs[name].dtype == np.float32:
@@ -120,7 +132,7 @@ class _Fp16Converter:
         """Returns the tensor in FP16 or FP32, adding a Cast or a converted constant on first use."""
         if (name, half) not in self.forms:
             producer = self.model.producer.get(name)
-            if not half and (name, True) in self.forms and self.forms[name, True] == name:
+            if not half and self.forms.get((name, True)) == name:
                 form = self.editor.add("Cast", f"{name}_to_fp32", [name], to=TensorProto.FLOAT)
             elif not half:
                 form = name

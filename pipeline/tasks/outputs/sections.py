@@ -40,14 +40,17 @@ def cut(sections: Sequence[Section], shape: tuple[int, ...]) -> Iterator[tuple[S
 
 def _sections(model: Model, tensor: str, depth: int) -> list[Section]:
     node = model.producer.get(producer_chain(model, tensor, RETYPING_OPS)[-1])
-    found: list[Section] = []
-    if node is not None and depth and node.op_type == "Concat":
-        found = _concat_sections(model, list(node.input), attribute(node, "axis"), depth - 1)
-    elif node is not None and depth and node.op_type == "Transpose" and (order := attribute(node, "perm")):
-        found = [_transposed(section, order) for section in _sections(model, node.input[0], depth - 1)]
+    if node is not None and depth:
+        order = attribute(node, "perm")
+        if node.op_type == "Transpose" and order:
+            return [_transposed(section, order) for section in _sections(model, node.input[0], depth - 1)]
+        if node.op_type == "Concat":
+            found = _concat_sections(model, list(node.input), attribute(node, "axis"), depth - 1)
+            if found:
+                return found
     source = model.producer.get(producer_chain(model, tensor, (*VALUE_KEEPING_OPS, *QDQ_OPS))[-1])
     probabilities = source is not None and source.op_type in (*GATE_OPS, "Softmax")
-    return found or [Section(discrete=_holds_integers(model, tensor), probabilities=probabilities)]
+    return [Section(discrete=_holds_integers(model, tensor), probabilities=probabilities)]
 
 
 def _concat_sections(model: Model, inputs: list[str], axis: int, depth: int) -> list[Section]:
