@@ -98,6 +98,13 @@ def _why_impossible(goal: Goal, precision: str | None, is_named: bool) -> str | 
     if _is_float_only(goal):
         return f"{runtime} runs no Conv in INT8 on {gpu.title}" if precision == "int8" else None
     is_too_new = goal.trt_version == "8.6" and gpu.capability >= FIRST_AFTER_8_6
-    if is_too_new or (goal.trt_version == "rtx" and not rtx_covers(gpu.capability)):
+    # TensorRT-RTX may run on a GPU that it does not list. If that GPU is here, the engine will show it.
+    is_unlisted = goal.trt_version == "rtx" and not rtx_covers(gpu.capability)
+    if is_too_new or (is_unlisted and not _is_present(gpu)):
         return f"{runtime} does not run on {gpu.title}"
     return None
+
+
+def _is_present(gpu: GpuSpec) -> bool:
+    present = machine.find_gpu()
+    return isinstance(present, machine.Gpu) and present.capability == gpu.capability

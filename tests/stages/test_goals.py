@@ -319,3 +319,10 @@ def test_the_next_command_after_a_pass_says_what_it_lacks(tmp_path, no_builder):
     assert "with the same options, but require='executed'" in dict(overridden.answer())["Next"]
     pinned = run(job, "pinned", batch=4096, trt_version="11", fp32=["conv1"])
     assert pinned.speedup < 1 and "--fp32" not in dict(pinned.answer())["Command"]
+
+
+def test_rtx_is_not_refused_for_an_unlisted_gpu_that_is_present(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "find_gpu", lambda: machine.Gpu("NVIDIA H100 80GB HBM3", (9, 0)))
+    plan = Job(small_cnn(), tmp_path, count=8).quantize(trt_version="rtx", effort="fast").plan
+    assert goal_to_estimate(make_recipe(trt_version="rtx"), plan).gpu.capability == (9, 0)
+    assert goal_for(make_recipe(gpu="h100", trt_version="rtx")).trt_version == "rtx"
