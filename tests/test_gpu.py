@@ -31,6 +31,7 @@ from tests.standins.models import DYNAMIC, build, half_net, qdq_net
 pytestmark = pytest.mark.gpu
 RTX = "tensorrt-rtx"
 TWO_PROFILES = {"min_shapes": ["x:1x16x8x8", "x:4x16x8x8"], "max_shapes": ["x:3x16x8x8", "x:12x16x8x8"]}
+FLOAT_TOLERANCE = 5e-3  # TensorRT-RTX's FP32 Convs have the error of TF32, which is 2.3e-3 after three
 RANDOM = np.random.default_rng(0)
 # The heavy model: Convs that keep any GPU busy, so that its time is arithmetic and not launches.
 DEPTH, CHANNELS, SIDE = 8, 128, 56
@@ -116,7 +117,7 @@ def maps(rows):
     return {"x": RANDOM.standard_normal((rows, 16, 8, 8), np.float32)}
 
 
-def assert_right(outputs, net, feed, tolerance=2e-3):
+def assert_right(outputs, net, feed, tolerance=FLOAT_TOLERANCE):
     """Row by row, so that one stale or misplaced row shows."""
     expected = OnnxRunner(net.model()).infer(feed)["conv2_out"]
     assert outputs["conv2_out"].shape == expected.shape
@@ -146,7 +147,7 @@ def test_the_demo_detector_passes_its_gate_on_the_engine(backend, runner, tmp_pa
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_graphs_stay_right_as_shapes_profiles_and_buffers_change(backend, engine_of, tmp_path, precision):
     need_precision(backend, precision)
-    net, tolerance = (qdq_net(DYNAMIC), 0.02) if precision == "int8" else (float_net(), 2e-3)
+    net, tolerance = (qdq_net(DYNAMIC), 0.02) if precision == "int8" else (float_net(), FLOAT_TOLERANCE)
     with engine_of(net, timing_cache=tmp_path / "timing.cache", **TWO_PROFILES) as engine:
         for rows in (1, 2, 1, *range(12, 0, -1), 12, 5, 1):  # more shapes than there are contexts
             for _ in range(4):
@@ -220,23 +221,24 @@ def test_a_shape_that_depends_on_the_data(backend, engine_of, is_summed):
 
 
 def test_timing_repeats_follows_the_work_and_leaves_out_the_copies(runner, engine_of):
-    feed = {"x": RANDOM.standard_normal((8, CHANNELS, SIDE, SIDE), np.float32)}
+    """Fewer than 8 rows leave a large GPU partly idle, and its time then follows the work less."""
+    feed = {"x": RANDOM.standard_normal((32, CHANNELS, SIDE, SIDE), np.float32)}
     with (
-        engine_of(heavy_net("batch"), batch=8) as full,
+        engine_of(heavy_net("batch"), batch=32, max_batch=32) as full,
         RUNNERS[runner](full.path) as twin,
         RUNNERS[runner](full.path) as quarter,
     ):
         full.infer(feed)
         twin.infer(feed)
-        quarter.infer({"x": feed["x"][:2]})
-        first, second, small = measure_latency([full, twin, quarter], 8)
+        quarter.infer({"x": feed["x"][:8]})
+        first, second, small = measure_latency([full, twin, quarter], 32)
         assert full.replays_graph
         start = time.perf_counter()
         full.infer(feed)
         whole_call_ms = 1000 * (time.perf_counter() - start)
     assert second.median_ms == pytest.approx(first.median_ms, rel=0.1)
     assert 2 < first.median_ms / small.median_ms < 6
-    assert 8 * FLOP_PER_ROW / 1e12 < first.median_ms < whole_call_ms  # no GPU does 1,000 TFLOPS in FP32
+    assert 32 * FLOP_PER_ROW / 1e12 < first.median_ms < whole_call_ms  # no GPU does 1,000 TFLOPS in FP32
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
