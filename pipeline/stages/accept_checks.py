@@ -99,7 +99,7 @@ class EngineTrial:
         checks = check_engine(runner, reference, comparison, source, self.options)
         drift = _check_each_sample(checks, runner, comparison, source, is_generated=self.val is None)
         if timed and not checks.engine_faults and not drift:
-            time_against_fp16(checks, runner, reference, source, self.options)
+            time_against_fp16(checks, runner, self._plan, reference, source, self.options)
         record.evidence, record.engine_checks = "executed", checks
         record.failures += checks.engine_faults
         if drift:

@@ -148,7 +148,7 @@ class Verification:
                 self.float_model, self.candidate.model, self.task, options, self.options.compute
             )
             checks = check_engine(engine, self.float_model, comparison, self.val, options)
-            time_against_fp16(checks, engine, self.float_model, self.val, options)
+            time_against_fp16(checks, engine, self.candidate.plan, self.float_model, self.val, options)
             # Behind a plugin or a random operator, the engine's outputs have no reference.
             is_random = not noise_dependent(self.float_model).isdisjoint(self.float_model.output_names)
             if self.reference is not self.float_model or is_random:

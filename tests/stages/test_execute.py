@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from pipeline import run
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.recipe_file import make_recipe
 from pipeline.core.speed_records import Latency
@@ -182,3 +183,11 @@ def test_the_report_says_where_launches_were_timed_too(classic, tmp_path, captur
     checks = verify_on_the_gpu(tmp_path).engine_checks
     assert checks.latency.median_ms == checks.fp16_latency.median_ms == 1
     assert any("cannot be captured" in note for note in checks.notes) != capturable
+
+
+def test_an_fp16_release_is_not_called_slower_than_fp16(classic, tmp_path):
+    controls, net = classic(), detector(False)
+    data = net.save_feeds(tmp_path / "data", 12)
+    report = run(net.save(tmp_path / "model.onnx"), calib=data, val=data, precision="fp16", out=tmp_path / "out")
+    assert (report.evidence, report.speedup, len(controls.builds)) == ("executed", 1, 1)
+    assert "better choice" not in report.summary()

@@ -8,9 +8,10 @@ from itertools import islice
 from pipeline.build.job import BuildJob, temporary_engine
 from pipeline.core.errors import InputError, PipelineError
 from pipeline.core.graph.model import Model
-from pipeline.core.graph.operators import is_plugin
+from pipeline.core.graph.operators import WEIGHTED_OPS, is_plugin
 from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.options import Compute, EngineOptions
+from pipeline.core.plan import Plan
 from pipeline.core.runtime.fixed_noise import noise_dependent
 from pipeline.core.runtime.progress import log, track
 from pipeline.core.runtime.runner import OnnxRunner
@@ -87,10 +88,28 @@ def _check_interface(engine: EngineRunner, model: Model, source: Source) -> None
 
 
 def time_against_fp16(
-    checks: EngineChecks, engine: EngineRunner, model: Model, source: Source, options: EngineOptions
+    checks: EngineChecks, engine: EngineRunner, plan: Plan | None, model: Model, source: Source, options: EngineOptions
 ) -> None:
-    """Adds the latency of the engine and of an FP16 engine of `model` to the checks."""
+    """Adds the latency of the engine, which follows `plan`, and of an FP16 engine of `model` to the checks."""
     rows = load_opt_feed(engine, source)
+    if plan and _is_plain_fp16(plan):  # a second engine would differ from it only by the noise of timing
+        (checks.latency,) = measure_latency([engine], rows)
+        checks.fp16_latency = checks.latency
+    else:
+        _time_both(checks, engine, rows, model, source, options)
+    if not engine.replays_graph:
+        checks.notes.append(
+            "The engine cannot be captured as a CUDA graph, so its time includes launching each kernel."
+        )
+
+
+def _is_plain_fp16(plan: Plan) -> bool:
+    return {node.precision for node in plan.nodes.values() if node.op in WEIGHTED_OPS} == {"fp16"}
+
+
+def _time_both(
+    checks: EngineChecks, engine: EngineRunner, rows: int, model: Model, source: Source, options: EngineOptions
+) -> None:
     try:
         with _fp16_engine(engine, model, options) as fp16:
             load_opt_feed(fp16, source)
@@ -98,10 +117,6 @@ def time_against_fp16(
     except PipelineError as error:  # not a fault of the engine under test
         checks.notes.append(f"There is no FP16 engine to compare the speed with: {error}")
         (checks.latency,) = measure_latency([engine], rows)
-    if not engine.replays_graph:
-        checks.notes.append(
-            "The engine cannot be captured as a CUDA graph, so its time includes launching each kernel."
-        )
     if checks.speedup is not None and checks.speedup < MIN_USEFUL_SPEEDUP:
         checks.notes.append(
             f"FP16 is the better choice on this GPU: this engine runs at {checks.speedup:.2f} times its speed. "
