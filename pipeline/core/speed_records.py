@@ -6,6 +6,7 @@ from pydantic import Field
 
 from pipeline.core.formats import Record
 from pipeline.core.recipe import FloatType, TrtVersion
+from pipeline.core.wording import milliseconds
 
 MIN_USEFUL_SPEEDUP = 1.05  # a chosen bound: a smaller gain is near timing noise, and does not justify INT8's error
 
@@ -106,7 +107,7 @@ class TimeEstimate(Record):
 
     def headline(self) -> str:
         """Returns the estimate as a sentence."""
-        times = f"{self.ms:.3g} ms against {self.fp16_ms:.3g}"
+        times = f"{milliseconds(self.ms)} ms against {milliseconds(self.fp16_ms)}"
         return f"{against_fp16(self.speedup)}, by estimate ({times}). {self.advice}".rstrip()
 
     def breakdown(self) -> str:

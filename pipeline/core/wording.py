@@ -38,6 +38,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural}"
 
 
+def milliseconds(ms: float) -> str:
+    """Returns a number of milliseconds with three digits, such as "0.180", or whole from 100."""
+    return f"{ms:#.3g}" if ms < 99.95 else f"{ms:.0f}"
+
+
 def duration(seconds: float) -> str:
     """Returns a time in the unit that reads best, such as "0.4 s", "35 s" or "12 min"."""
     if seconds < 10:

@@ -8,9 +8,11 @@ from pipeline.core.plan import SearchStep, Sensitivity
 from pipeline.core.recipe import Recipe
 from pipeline.core.recipe_file import recipe_values
 from pipeline.core.stats import Stats, TensorStats
+from pipeline.core.wording import milliseconds
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.verify.engine.audit import Audit, NodeAudit
 from pipeline.verify.findings import Clipping, Probe
+from pipeline.verify.gate.invocation import shell_step
 from pipeline.verify.gate.verdict import apply_gate, blame_engine
 from pipeline.verify.report.charts import Axis, interval_chart
 from pipeline.verify.report.ci import markdown_summary
@@ -85,3 +87,19 @@ def test_the_result_is_drawn_on_its_side_of_the_limit(max_drop, candidate, verdi
     chart = interval_chart(score(40, candidate).kept, 0.99, max_drop)
     [(_, (value, _), _)] = chart.dots
     assert [style for style, start, end in chart.bands if start <= value <= end] == [verdict]
+
+
+def test_names_wrap_at_slashes_and_a_command_between_its_options():
+    recipe = Recipe()
+    report = apply_gate(findings(evaluation=evaluation(metric=score(40, 20))), recipe.view(GateLimits))
+    report.recipe, report.next_step = recipe_values(recipe), shell_step("Try.", "run", "a.onnx", "--out", "b")
+    plan = read_plan(qdq_net().model())
+    plan.nodes["/<a>/Conv"] = plan.nodes.pop("conv0")
+    page = html_report(report, plan, None)
+    assert "<wbr>/&lt;a&gt;<wbr>/Conv" in page
+    assert "<span>trt-pipeline run a.onnx</span> <span>--out b</span>" in page
+
+
+@pytest.mark.parametrize(("ms", "shown"), [(0.18, "0.180"), (0.00312, "0.00312"), (99.96, "100"), (1234.5, "1234")])
+def test_times_have_three_digits_and_no_exponent(ms, shown):
+    assert milliseconds(ms) == shown

@@ -122,7 +122,7 @@ def plans_chart(tried: TriedPlans, wanted: float | None) -> Chart | None:
     for number, plan in enumerate(tried.plans, 1):
         if plan.retention is not None:
             dots.append(("dot green" if plan.chosen else "dot blue", (plan.estimated_ms, plan.retention), str(number)))
-    if not dots:
+    if len(dots) < 2:  # there is nothing to compare
         return None
     times, kept = zip(*(point for _, point, _ in dots), strict=True)
     x = Axis.around("estimated milliseconds", [*times, tried.fp16_ms])

@@ -18,7 +18,7 @@ from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.plan import NodePlan, Plan, Sensitivity
 from pipeline.core.sqnr import to_decibels
 from pipeline.core.stats import Stats, pooled
-from pipeline.core.wording import counted, printable
+from pipeline.core.wording import counted, milliseconds, printable
 from pipeline.data.images import read_image
 from pipeline.tasks.images import THUMBNAIL_SIDE
 from pipeline.verify.engine.audit import NodeAudit
@@ -26,7 +26,7 @@ from pipeline.verify.figures import QUOTED_COMMAND, decibels, figure
 from pipeline.verify.report import charts
 from pipeline.verify.report.schema import BASES, EVIDENCE, RELATIVE_BASES, Report
 
-FLAG = re.compile(r"(?<= )--[a-z][a-z0-9-]*")
+FLAG = re.compile(r"(?<= )--[a-z][a-z0-9-]*(?: (?:rtx|int8|fp8|fp16|fp32|built|executed)\b)?")  # with a usual value
 HISTOGRAMS, WORST_CLASSES = 6, 8  # chosen to keep the page short
 MAX_ROWS = 2000  # chosen: a browser lays out a longer table slowly, and plan.json has them all
 
@@ -172,11 +172,18 @@ def _template(name: str) -> jinja2.Template:
         figure=figure,
         counted=counted,
         prose=_prose,
+        breakable=_breakable,
+        milliseconds=milliseconds,
         decibels=lambda value: "" if value is None else decibels(value),
         noise=lambda share: decibels(to_decibels(share)),
         percent=lambda share, digits=2: f"{share:.{digits}%}",
     )
     return environment.get_template(name)
+
+
+def _breakable(text: str) -> Markup:
+    """Escapes the text, and lets a long name wrap at its slashes."""
+    return Markup("<wbr>/").join(printable(text).split("/"))
 
 
 def _prose(text: str) -> Markup:

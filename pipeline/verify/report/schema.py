@@ -320,7 +320,7 @@ def _accuracy(report: Report) -> str:
     metric = report.evaluation.metric
     span = metric.kept.retention_interval
     kept = f"{metric.kept.retention:.2%} kept"
-    if span:
+    if span and f"{span.low:.2%}" != f"{span.high:.2%}":
         kept += f", 95% interval {span.low:.2%} to {span.high:.2%}"
     source = "the engine's own" if report.evidence == "executed" else "simulated"
     before, after = format_pair(metric)
