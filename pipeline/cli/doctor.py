@@ -76,7 +76,8 @@ def doctor_command(recipe: Recipe) -> MachineReport:
 
     A broken installation, or one that cannot reach --require, is a MachineError that carries the summary.
     """
-    found = MachineReport(list(library_versions().items()))
+    versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
+    found = MachineReport([("Installed", versions)])
     cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
     found.rows.append(("--device cuda", "available" if cuda else "needs onnxruntime-gpu"))
     gpu = machine.find_gpu()

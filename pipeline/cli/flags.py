@@ -108,6 +108,11 @@ def _parameter(name: str, option: Any, kind: Any) -> inspect.Parameter:
 class OptionsUnderHeadings(TyperCommand):
     """A command whose help groups the options, and which knows other tools' names for its flags."""
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Typer would put braces around each argument."""
+        arguments = [str(each.metavar) for each in self.params if each.param_type_name == "argument"]
+        return [*arguments, "[OPTIONS]"]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows: dict[str, list[tuple[str, str]]] = {heading: [] for heading in ("Arguments", MAIN, *HEADINGS)}
         for parameter in self.params:

@@ -152,4 +152,4 @@ def check_can_be_folder(path: Path, flag: str = "--out") -> None:
     """Raises InputError if a file stands where this folder, or one above it, must be."""
     for folder in (path, *path.parents):
         if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file, so {path} cannot be a folder. Choose another {flag}.")
+            raise InputError(f"{folder} is a file, where a folder must be. Choose another {flag}.")

@@ -30,6 +30,9 @@ def load_gpu(name: str) -> GpuSpec:
     by_letters = {_letters(stem): path for stem, path in known.items()}
     path = by_letters.get(_letters(name), Path(name))
     if not path.is_file():
+        for stem in known:
+            if _letters(name).endswith(_letters(stem)) or _letters(name) == stem.removeprefix("rtx"):
+                choices = f"Did you mean --gpu {stem}?"  # as for 4090 or "NVIDIA A100"
         raise InputError(f"There is no GPU {name!r}. {choices}")
     return _read_gpu(path)
 

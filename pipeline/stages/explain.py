@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.core.errors import InputError
 from pipeline.core.graph.model import Model
 from pipeline.core.graph.model_file import load_model
 from pipeline.core.graph.patterns import matching
@@ -32,6 +33,8 @@ class Explanation:
 def explain_command(folder: Path, node: str | None) -> Explanation:
     """Describes the whole plan, or the nodes that match `node`."""
     path = folder if folder.is_file() else folder / PLAN
+    if not path.is_file():
+        raise InputError(f"There is no {path}. Give a folder that `run` or `quantize` wrote.")
     plan = load_plan(path).flattened()
     if node is None:
         return Explanation(plan, dict(plan.nodes), _describe_plan(plan))

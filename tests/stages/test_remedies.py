@@ -240,3 +240,26 @@ def test_a_program_that_is_not_on_the_path_is_named_as_it_was_started(monkeypatc
     save(small_cnn())
     assert execute(shlex.split(f"{RUN} --effort fast --min-speedup 1.2")) == 1
     assert " 'my venv/bin/trt-pipeline' run model.onnx " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("flag", "wrong"), [("--gpu", "4090"), ("--gpu", "NVIDIA A100"), ("--fp32", "CONV")])
+def test_what_an_error_suggests_can_be_pasted(flag, wrong, capsys):
+    save(small_cnn())
+    command = shlex.split("quantize model.onnx --calib calib --out out --effort fast")
+    assert execute([*command, flag, wrong]) == 2
+    suggested = shlex.split(re.search(r"Did you mean (.*)\?", capsys.readouterr().err)[1])
+    assert execute([*command, flag, suggested[-1]]) == 0
+
+
+def test_data_in_the_models_place_is_not_called_a_truncated_model(capsys):
+    Path("data.yaml").write_text("train: images")
+    assert execute(shlex.split("run data.yaml --calib model.onnx --out out")) == 2
+    assert "data.yaml is not an ONNX model" in capsys.readouterr().err
+
+
+def test_the_command_that_the_demo_names_has_its_options(monkeypatch, capsys):
+    monkeypatch.setattr("pipeline.stages.demo.write_demo", lambda folder: write_demo(folder, calib=8, val=8))
+    status = execute(shlex.split("demo --effort fast --backend simulate"))
+    command = shlex.split(re.search("drawn shapes: .*? (run .*)", capsys.readouterr().err)[1])
+    assert execute(command) == status
+    assert "quantize: inputs unchanged" in capsys.readouterr().err

@@ -141,6 +141,8 @@ def _parse(path: Path) -> ModelProto:
     except DecodeError:
         proto = ModelProto()
     if not (proto.graph.output and proto.opset_import):
+        if path.suffix.lower() != ".onnx":
+            raise InputError(f"{path} is not an ONNX model. Give the model's .onnx file in its place.")
         raise InputError(f"{path} is not a whole ONNX model: it may be truncated. Export or download it again.")
     if len(proto.graph.node) > MAX_NODES:
         raise InputError(f"{path} has over {MAX_NODES:,} nodes. Export loops as Loop or LSTM, not unrolled.")

@@ -1,6 +1,7 @@
 """Users' patterns for nodes and tensors."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -25,9 +26,11 @@ def matching(names: Iterable[str], pattern: str, option: str, subject: str) -> l
     if found:
         return found
     advice = "`explain` lists the names; * matches any text."
-    if any(pattern in name for name in listed):
-        advice = f"Did you mean {f'*{pattern}*'!r}?"
-    elif close := difflib.get_close_matches(pattern, listed, 1):
+    part = re.search(re.escape(pattern), "\n".join(listed), re.IGNORECASE)
+    close = difflib.get_close_matches(pattern, listed, 1)
+    if part:
+        advice = f"Did you mean {f'*{part[0]}*'!r}?"
+    elif close:
         advice = f"Did you mean {close[0]!r}?"
     raise InputError(f"{option} {pattern!r} matches no {subject}. {advice}")
 
