@@ -16,7 +16,7 @@ from pipeline.calibrators.threshold_file import cache_text
 from pipeline.core.destination import timing_cache_copy
 from pipeline.core.engine import BACKEND_TITLES, Backend, BuildResult, Profile
 from pipeline.core.errors import MachineError
-from pipeline.core.graph.model import Model
+from pipeline.core.graph.model import Model, public_model
 from pipeline.core.graph.model_file import from_proto, save_model
 from pipeline.core.graph.operators import WEIGHTED_OPS, is_qdq
 from pipeline.core.options import BackendOptions, BuilderOptions, EngineOptions
@@ -53,11 +53,11 @@ class BuildJob:
             if self.file and model is self.model:
                 request.model = self.file.absolute()
             else:
-                save_model(model, request.model)
+                save_model(public_model(model), request.model)  # the builder's log quotes its description
             if self.backend == "tensorrt" and request.fp16 and request.int8:
                 # 8.6 has no FP16 Q/DQ. It takes an FP32 graph, the FP16 flag, and constraints on what stays FP32.
                 request.weak_model = Path(folder, "weak.onnx").absolute()
-                save_model(to_fp32(model), request.weak_model)
+                save_model(public_model(to_fp32(model)), request.weak_model)
             with timing_cache_copy(self.options.timing_cache) as cache:
                 timing_cache = cache if self.backend == "tensorrt" else None  # RTX times nothing
                 built = builder.build(request, model, engine, timing_cache)

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from pipeline import load, quantize, run, verify_model
+from pipeline import build_engine, load, quantize, run, verify_model
 from pipeline.cli import execute
 from pipeline.core.graph.model import public_model
 from pipeline.core.graph.model_file import load_model
@@ -65,6 +65,13 @@ def test_a_release_and_its_exports_hold_no_photo_and_no_path(tmp_path, monkeypat
 
     assert execute(["quantize", str(model), "--calib", str(data), "--effort", "fast", "--out", str(out)]) == 0
     assert not (out / SAMPLES_PAGE).exists()  # it went with its verdict
+
+
+def test_the_build_log_of_another_tools_model_holds_no_path(tmp_path, rtx):
+    proto = small_cnn().proto()
+    proto.doc_string = "From /home/secret/net.py"
+    assert build_engine(proto, out=tmp_path / "out").engine
+    assert leaks(tmp_path / "out") == []
 
 
 def test_the_float_models_copy_stands_for_the_model_that_it_was_made_from(tmp_path):
