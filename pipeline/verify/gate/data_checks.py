@@ -43,7 +43,7 @@ def data_checks(
         skipped.update(dict.fromkeys(source.skipped))
     if skipped:
         message = f"{counted(len(skipped), 'corrupt file')} left out: {listed(list(skipped))}."
-        yield _warn("skipped", False, message, "Restore them.")
+        yield _warn("skipped", False, message, "Replace or remove what is damaged.")
     axis = _channel_axis(model, val)
     yield _range(model, val, calib, is_image=axis is not None)
     if axis is not None:
