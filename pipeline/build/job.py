@@ -13,15 +13,15 @@ from pipeline.build.backend_choice import compute_capabilities
 from pipeline.build.request import Dla, Request
 from pipeline.build.runners import open_runner
 from pipeline.calibrators.threshold_file import cache_text
-from pipeline.core.destination import timing_cache_copy
 from pipeline.core.engine import BACKEND_TITLES, Backend, BuildResult, Profile
-from pipeline.core.errors import MachineError
+from pipeline.core.errors import InputError, MachineError
+from pipeline.core.files import write_atomic
 from pipeline.core.graph.model import Model, public_model
 from pipeline.core.graph.model_file import from_proto, save_model
 from pipeline.core.graph.operators import WEIGHTED_OPS, is_qdq
 from pipeline.core.options import BackendOptions, BuilderOptions, EngineOptions
 from pipeline.core.plan import Plan
-from pipeline.core.runtime.progress import log
+from pipeline.core.runtime.progress import log, warn_of_this_run
 from pipeline.execution.engine_file import why_invalid
 from pipeline.execution.runner import EngineRunner
 from pipeline.execution.shapes import describe
@@ -31,6 +31,8 @@ from pipeline.qdq.read.trained import strip_qdq
 
 MEBIBYTE = 1 << 20
 SMALLEST_GRAPH = '<ir_version: 8, opset_import: ["": 17]> trial (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }'
+SIGNATURE_BYTES = 4
+ENGINE_SUFFIXES = (".engine", ".plan", ".rejected")  # an engine may start as a timing cache does
 
 
 @dataclass(frozen=True)
@@ -145,3 +147,31 @@ def temporary_engine(job: BuildJob, profiles: list[Profile], options: EngineOpti
         job.build(profiles, path)
         with open_runner(path, replace(options, builder=replace(options.builder, dla_core=0))) as engine:
             yield engine
+
+
+@contextmanager
+def timing_cache_copy(path: Path | None) -> Iterator[Path | None]:
+    """Yields a copy of the timing cache for the builder to update, and then writes it back.
+
+    The format is not public, so a file counts as a timing cache if it starts as the builder's new one does.
+    """
+    if path is None:
+        yield None
+        return
+    try:
+        before = path.read_bytes() if path.exists() else b""
+    except OSError as error:
+        raise InputError(f"Cannot read the timing cache {path}: {error.strerror}. Name a file.") from error
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, path.name)
+        copy.write_bytes(before)
+        yield copy
+        after = copy.read_bytes()
+    if after == before:
+        return
+    is_engine = bool(before) and path.suffix in ENGINE_SUFFIXES
+    if after.startswith(before[:SIGNATURE_BYTES]) and not is_engine:
+        write_atomic(path, after)
+    else:
+        problem = f"{path} is no timing cache of this builder, and is left as it is"
+        warn_of_this_run(f"{problem}. Give --timing-cache a new name")

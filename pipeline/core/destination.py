@@ -3,17 +3,12 @@
 import filecmp
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.core.errors import InputError
 from pipeline.core.files import check_can_be_folder, hash_file, put_in_place, read_record, scratch_folder, write_atomic
-from pipeline.core.runtime.progress import warn_of_this_run
-
-SIGNATURE_BYTES = 4
-ENGINE_SUFFIXES = (".engine", ".plan", ".rejected")  # an engine may start as a timing cache does
 
 
 class WrittenFiles:
@@ -60,31 +55,3 @@ def check_replaceable(path: Path, new: Path, is_ours: Callable[[Path], bool]) ->
         raise not_ours(path)
     if path.stat().st_size and not filecmp.cmp(path, new, shallow=False) and not is_ours(path):
         raise not_ours(path)
-
-
-@contextmanager
-def timing_cache_copy(path: Path | None) -> Iterator[Path | None]:
-    """Yields a copy of the timing cache for the builder to update, and then writes it back.
-
-    The format is not public, so a file counts as a timing cache if it starts as the builder's new one does.
-    """
-    if path is None:
-        yield None
-        return
-    try:
-        before = path.read_bytes() if path.exists() else b""
-    except OSError as error:
-        raise InputError(f"Cannot read the timing cache {path}: {error.strerror}. Name a file.") from error
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, path.name)
-        copy.write_bytes(before)
-        yield copy
-        after = copy.read_bytes()
-    if after == before:
-        return
-    is_engine = bool(before) and path.suffix in ENGINE_SUFFIXES
-    if after.startswith(before[:SIGNATURE_BYTES]) and not is_engine:
-        write_atomic(path, after)
-    else:
-        problem = f"{path} is no timing cache of this builder, and is left as it is"
-        warn_of_this_run(f"{problem}. Give --timing-cache a new name")

@@ -1,6 +1,7 @@
 import pytest
 
-from pipeline.core.destination import replacing_only_ours, timing_cache_copy
+from pipeline.build.job import timing_cache_copy
+from pipeline.core.destination import replacing_only_ours
 from pipeline.core.errors import InputError
 
 

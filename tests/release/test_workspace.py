@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.core.destination import timing_cache_copy
+from pipeline.build.job import timing_cache_copy
 from pipeline.core.errors import InputError, MachineError
 from pipeline.core.files import hash_file, write_atomic
 from pipeline.core.formats import read_toml
