@@ -14,8 +14,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarking.measure import Command, Failed, describe_machine, run_logged
-from benchmarking.rows import HERE, TRT_PIPELINE
+from benchmarking.measure import HERE, TRT_PIPELINE, Command, Failed, describe_machine, run_logged
 
 CALL = "import json, sys, trt_pipeline; name, args, options = json.loads(sys.argv[1]); "
 CALL += "print(getattr(trt_pipeline, name)(*args, **options).summary())"

@@ -12,8 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarking.measure import Command, Failed, describe_machine, run_logged
-from benchmarking.rows import HERE, TRT_PIPELINE
+from benchmarking.measure import HERE, TRT_PIPELINE, Command, Failed, describe_machine, run_logged
 
 CASES = {"1,000 nodes": ("long", 1_000), "10,000 nodes": ("long", 10_000), "over 2 GB": ("large", 36)}
 RUNS: dict[str, dict[str, list[str]]] = {

@@ -1,7 +1,7 @@
 """What a data source hands to the stages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,15 @@ import numpy as np
 from pipeline.core.files import hash_values
 
 Arrays = dict[str, np.ndarray]
+
+
+def shape_ranges(shapes: Mapping[str, list[list[int]]]) -> dict[str, list[list[int]]]:
+    """Returns the smallest, median and largest shape of each input whose rank is constant."""
+    ranges = {}
+    for name, seen in shapes.items():
+        if len(set(map(len, seen))) == 1:
+            ranges[name] = [np.min(seen, 0).tolist(), sorted(seen)[len(seen) // 2], np.max(seen, 0).tolist()]
+    return ranges
 
 
 @dataclass(frozen=True)

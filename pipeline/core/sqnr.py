@@ -83,6 +83,13 @@ def to_decibels(noise_share: float) -> float:
     return max(-MAX_DB, min(MAX_DB, 10 * math.log10(1 / noise_share)))
 
 
+def decibels(value: float) -> str:
+    """Formats an SQNR, with words for the two ends of its range."""
+    if value >= MAX_DB:
+        return "identical"
+    return "no signal" if value <= -MAX_DB else f"{value:.1f} dB"
+
+
 def _of_chunk(reference: np.ndarray, candidate: np.ndarray) -> ErrorSums:
     error = candidate - reference
     max_abs = _amax(error)

@@ -82,6 +82,13 @@ class TensorStats:
         counts = np.bincount(index, counts, len(bins)).astype(np.int64)
         return TensorStats(bins.astype(np.uint16), counts, self.low - amount, self.high - amount)
 
+    def with_histogram_of(self, part: "TensorStats") -> "TensorStats":
+        """Returns these ranges, with the scaled histogram of some of the samples and the extremes that it lacks."""
+        counts = np.rint(part.counts * (self.counts.sum() / max(part.counts.sum(), 1))).astype(np.int64)
+        beyond = np.concatenate([self.low[self.low < part.minimum], self.high[self.high > part.maximum]])
+        extremes = np.unique(bins_of(beyond.astype(np.float32)), return_counts=True)
+        return TensorStats(*summed_counts([(part.bins, counts), extremes]), self.low, self.high)
+
     def merged(self, other: "TensorStats") -> "TensorStats":
         """Returns the statistics of both sets of values together."""
         return pooled((self, other))

@@ -28,6 +28,9 @@ class Fitted:
         self.arrays[f"codes:{node}"] = codes.view(np.uint8)
         self.arrays[f"scale:{node}"], self.arrays[f"zero:{node}"] = grid.scale, grid.zero
 
+    def has_weight(self, node: str) -> bool:
+        return f"codes:{node}" in self.arrays
+
     def weight(self, node: str, code_type: str) -> np.ndarray | None:
         """Returns a node's fitted weight, dequantized; None if it has none."""
         codes = self.arrays.get(f"codes:{node}")

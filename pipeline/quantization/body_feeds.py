@@ -70,12 +70,10 @@ def _iterations(body: Body, runner: OnnxRunner, values: Arrays, shared: Arrays) 
     for iteration in range(MOST_ITERATIONS if trips is None else min(trips.item(), MOST_ITERATIONS)):
         if has_condition and not np.all(state[0]):
             return
-        own = zip(runner.model.inputs, map(np.asarray, [iteration, *state]), strict=False)
-        # The iteration and the condition may be declared with one axis, or with none.
-        feed = {
-            spec.name: np.reshape(value, spec.static_shape) if at < 2 and spec.static_shape is not None else value
-            for at, (spec, value) in enumerate(own)
-        }
+        feed = dict(zip(runner.model.input_names, map(np.asarray, [iteration, *state]), strict=False))
+        for spec in runner.model.inputs[:2]:  # the iteration and the condition may have one axis, or none
+            if spec.static_shape is not None:
+                feed[spec.name] = feed[spec.name].reshape(spec.static_shape)
         yield feed | shared
         outputs = runner.infer(feed | shared)
         state = [outputs[name] for name in runner.model.output_names[: len(state)]]

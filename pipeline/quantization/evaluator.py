@@ -1,8 +1,8 @@
 """Measuring candidates against the float model on the calibration data, with each result remembered."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -33,11 +33,12 @@ from pipeline.verify.measure.judge import Judge, Judgement
 # Threshold probes run on as many samples as cost this many multiply-adds, within the bounds. All three are chosen to
 # bound the time: a nano detector gets the fewest samples, and only small models get more.
 PROBE_MACS, FEWEST_PROBE_SAMPLES, MOST_PROBE_SAMPLES = 4e9, 12, 64
-MOST_JUDGED_SAMPLES = 512  # chosen: the standard error is then a few percent of the loss, and more only costs time
 # From this many multiply-adds a layer, integer GEMMs save more than their further nodes cost. Measured roughly.
 INTEGER_MACS = 5e6
 TRIAL = "trial"  # what summaries call a simulation that was reused
+Block = tuple[str, ...]  # neighbouring quantizers or fusion groups, which are probed together
 T = TypeVar("T")
+R = TypeVar("R", float, tuple[float, float])
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Evaluator:
     hints: TaskHints
     compute: Compute
     memo: Memo
+    _budget_judge: tuple[Source, Judge] | None = None
 
     @cached_property
     def specs(self) -> Specs:
@@ -69,17 +71,6 @@ class Evaluator:
     def probe_judge(self) -> Judge:
         """Scores candidates on a few samples."""
         return self.judge_on(self.data.spread(self.probe_samples))
-
-    @cached_property
-    def budget_judge(self) -> Judge:
-        """Scores candidates on all samples, in the batches on which the weights are fitted."""
-        self.free_memory()
-        return self.judge_on(self.judged_data)
-
-    @cached_property
-    def judged_data(self) -> Source:
-        """The samples on which the budget is judged."""
-        return self.data.spread(MOST_JUDGED_SAMPLES)
 
     @cached_property
     def reference(self) -> RecordedRunner:
@@ -129,15 +120,26 @@ class Evaluator:
         """Returns what `measure` finds for this plan, or what it found earlier."""
         return self.memo.value(TRIAL, self.trial_key(name, plan, *fits), measure)
 
-    def judge(self, plan: Plan, fits: Sequence[Fitted]) -> Judgement:
-        """Simulates a plan on all samples, on which the fits take turns."""
+    def simulation(self, plan: Plan, fits: Sequence[Fitted], data: Source) -> Callable[[int], Judgement]:
+        """Returns a function that judges a plan on the first samples, of a growing number. The fits take turns."""
+        key = self.trial_key(["budget", data.fingerprint()], plan, *fits)
 
-        def simulate() -> dict[str, Any]:
-            judge = self.budget_judge
-            models = (as_computed(render(self.model, plan, each), plan) for each in fits)
-            return asdict(judge.score_in_folds([self.simulator(model) for model in models]))
+        @cache
+        def scorer() -> Callable[[int], Judgement]:
+            if self._budget_judge is None or self._budget_judge[0] is not data:
+                self._budget_judge = None
+                self.free_memory()
+                self._budget_judge = data, self.judge_on(data)
+            runners = []
+            for fitted in fits:
+                runners.append(self.simulator(as_computed(render(self.model, plan, fitted), plan)))
+            return self._budget_judge[1].scorer(runners)
 
-        return Judgement.from_json(self.trial("budget", plan, fits, simulate))
+        def judge(samples: int) -> Judgement:
+            samples = min(samples, len(data))
+            return Judgement.from_json(self.memo.value(TRIAL, [key, samples], lambda: asdict(scorer()(samples))))
+
+        return judge
 
     def free_memory(self) -> None:
         """Drops the feeds that the probe judge holds."""
@@ -156,15 +158,27 @@ class Trials(Generic[T]):
 
     def run(self, items: Sequence[T], label: str) -> list[Any]:
         """Returns each item's result, as JSON values."""
-        known = {item: self.memo.load(TRIAL, [self.reads, item]) for item in items}
-        results = {item: found.value for item, found in known.items() if found is not None}
-        if missing := [item for item in known if item not in results]:
+
+        def measure(missing: list[T]) -> Iterator[tuple[T, Measurement]]:
             running = over_cluster(self._trial, missing, self.compute.scheduler if len(missing) > 1 else None)
             for item, result in zip(missing, track(running, label, len(missing)), strict=True):
-                self.memo.store(TRIAL, [self.reads, item], Measurement(result, {}))
-                results[item] = result
-        return [results[item] for item in items]
+                yield item, Measurement(result, {})
+
+        results = self.memo.many(TRIAL, {item: [self.reads, item] for item in items}, measure)
+        return [results[item].value for item in items]
 
     @cached_property
     def _trial(self) -> Callable[[T], Any]:
         return self.make_trial()
+
+
+def halve_the_worst(blocks: dict[Block, R], measure: Callable[[list[Block]], Sequence[R]], times: int) -> None:
+    """Replaces the block with the largest result by its halves and theirs, this many times. Single names stay."""
+    for _ in range(times):
+        divisible = [block for block in blocks if len(block) > 1]
+        if not divisible:
+            return
+        worst = max(divisible, key=blocks.__getitem__)
+        del blocks[worst]
+        halves = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
+        blocks.update(zip(halves, measure(halves), strict=True))

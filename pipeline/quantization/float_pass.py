@@ -3,6 +3,7 @@ samples of what each layer reads, which wait on disk until the layer is fitted.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +23,8 @@ from pipeline.data.recording import RecordedRunner, Recording
 LEAST_SAMPLES, MOST_SAMPLES = 48, 128
 FEWEST_COLUMNS, MOST_COLUMNS, COLUMNS_PER_WEIGHT = 8192, 12288, 4
 COLUMNS_PER_DEPTHWISE_WEIGHT = 128  # such a filter has few weights, and its layer many filters to sample
+HELD_OUT_EVERY = 5  # the usual 80/20 split
+MOST_JUDGED_SAMPLES = 512  # the standard error is then a few percent of the loss
 SPOOLED_BYTES = 4 << 30  # in the temporary folder at a time; beyond it, the model runs again for the other layers
 
 
@@ -59,9 +62,14 @@ class Im2colSampler:
         spatial = [layer for layer in layers if self._positions[layer.name] > 1] or layers
         fewest = max((_wanted(layer) / max(self._positions[layer.name], 1) for layer in spatial), default=0)
         self.source = data.spread(min(max(math.ceil(fewest), LEAST_SAMPLES), MOST_SAMPLES))
-        names = self.source.sample_names()
-        self._index = {tuple(names[at : at + rows]): at // rows for at in range(0, len(names), rows)}
-        self._start(next(self._loads(expected), []))
+        self._index = _batches_by_names(self.source, data, rows)
+        training, _ = split_batches(self.source.batch_count)
+        unseen = [at for at in range(len(data)) if at // rows not in training]
+        seen = [at for at in range(len(self.source)) if at // rows in training]
+        self.unseen_count = min(len(unseen), MOST_JUDGED_SAMPLES)
+        # The samples that no weight is fitted on, and then the others.
+        self.unseen_first = data.spread(len(data)).subset(unseen[:MOST_JUDGED_SAMPLES] + seen)
+        self._start(next(self._rounds(expected), []))
 
     def listen(self, batch: Batch, arrays: Arrays) -> None:
         """Samples a batch, if it is one of those that are wanted."""
@@ -70,34 +78,34 @@ class Im2colSampler:
             self._sample(index, batch, arrays)
 
     def gather(self, names: Sequence[str], make_runner: Callable[[], Runner]) -> Iterator[tuple[list[str], Recording]]:
-        """Yields the layers' samples, a load at a time. A runner gives the inputs that calibration has not."""
+        """Yields the layers' samples, a round at a time. A runner gives the inputs that calibration has not."""
         held = {layer.name for layer in self._layers}
         if ready := [name for name in names if name in held]:
             yield ready, self._completed(make_runner())
         further = [
             layer for name in names if name not in held and (layer := Layer.of(self._model, self._model.node[name]))
         ]
-        for load in self._loads(further):
-            self._start(load)
-            yield [layer.name for layer in load], self._completed(make_runner())
+        for taken in self._rounds(further):
+            self._start(taken)
+            yield [layer.name for layer in taken], self._completed(make_runner())
 
     def _start(self, layers: list[Layer]) -> None:
         self._layers, self._recording = layers, Recording(math.inf)
 
-    def _loads(self, layers: Sequence[Layer]) -> Iterator[list[Layer]]:
-        """Splits the layers into loads that fit the disk budget."""
-        load: list[Layer] = []
+    def _rounds(self, layers: Sequence[Layer]) -> Iterator[list[Layer]]:
+        """Splits the layers into rounds that fit the disk budget."""
+        taken: list[Layer] = []
         room = float(SPOOLED_BYTES)
         for layer in layers:
             columns = min(_wanted(layer), len(self.source) * self._positions[layer.name])
             size = 4 * layer.groups * layer.depth * columns
-            if load and size > room:
-                yield load
-                load, room = [], SPOOLED_BYTES
-            load.append(layer)
+            if taken and size > room:
+                yield taken
+                taken, room = [], SPOOLED_BYTES
+            taken.append(layer)
             room -= size
-        if load:
-            yield load
+        if taken:
+            yield taken
 
     def _completed(self, runner: Runner) -> Recording:
         def sample(index: int) -> None:
@@ -121,6 +129,23 @@ class Im2colSampler:
                 positions = np.sort(random.choice(total, count, replace=False))
             parts[layer.name] = _distinct_columns(layer.im2col(data, shape, positions))
         self._recording.keep(index, parts)
+
+
+def split_batches(count: int) -> tuple[list[int], list[int]]:
+    """Returns the batches that the weights are fitted on, and those that are held out to tell whether that helps."""
+    batches = list(range(count))
+    held_out = batches[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY] or batches[-1:]
+    return [index for index in batches if index not in held_out], held_out
+
+
+def _batches_by_names(source: Source, whole: Source, rows: int) -> dict[tuple[str, ...], int]:
+    """Returns the index of each batch that its samples' names identify. Two files may have one name."""
+    names, uses, found = source.sample_names(), Counter(whole.sample_names()), {}
+    for start in range(0, len(names), rows):
+        batch = tuple(names[start : start + rows])
+        if all(uses[name] == 1 for name in batch):
+            found[batch] = start // rows
+    return found
 
 
 def _wanted(layer: Layer) -> int:
@@ -157,11 +182,11 @@ class FloatPass:
         sampler: Im2colSampler,
         reference: RecordedRunner,
         outputs: Sequence[str],
-        judged_samples: Sequence[str],
         compute: Compute,
     ) -> None:
         self.tensors, self.sampler = list(dict.fromkeys([*tensors, *outputs])), sampler
-        self._reference, self._outputs, self._judged = reference, outputs, set(judged_samples)
+        self._reference, self._outputs = reference, outputs
+        self._judged = set(sampler.unseen_first.sample_names())
         self._model, self._device = model, compute.device
 
     def listen(self, batch: Batch, arrays: Arrays) -> None:

@@ -72,6 +72,7 @@ class Planner:
                     plan,
                     Observed(model),
                     allowed,
+                    self.data,
                 )
             )
         if len(states) > 1:

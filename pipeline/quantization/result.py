@@ -36,7 +36,9 @@ class Quantized:
         plan, fallback = self.plan, self.plan.fallback_layers
         lines = ["Quantized. `verify` or `run` gives the verdict." if self.passed else "FAIL", *self.problems]
         word = plan.shipped_precision.upper()
-        place = self.estimates[0].place if self.estimates else str(plan.goal) if plan.goal.gpu else plan.target.name
+        place = str(plan.goal) if plan.goal.gpu else plan.target.name
+        if self.estimates:
+            place = self.estimates[0].place
         lines.append(f"plan      {word} for {place}")
         lines += [f"speed     {estimate.headline()}" for estimate in self.estimates]
         if search := plan.search:
@@ -44,7 +46,8 @@ class Quantized:
         lines.append(f"share     {plan.int8_share:.1%} of multiply-adds are quantized")
         lines.append(f"fallback  {listed(fallback, NAMES_SHOWN) or 'none'}")
         lines += [f"time      estimated: {estimate.breakdown()}" for estimate in self.estimates]
-        lines += [f"tuned     {text}" for text in (plan.trade_off.measured() if plan.trade_off else ())]
+        if plan.trade_off:
+            lines += [f"tuned     {text}" for text in plan.trade_off.measured()]
         lines += [f"{label.lower():<10}{text}" for label, text in self.times.facts()]
         return "\n".join(map(printable, [*lines, f"files     {self.model}, {self.folder / PLAN}"]))
 

@@ -74,15 +74,15 @@ def _crossing(model: Model, macs: Mapping[str, int], segments: int) -> list[str]
     work = [macs.get(node.name, 0) for node in model.nodes]
     total, segment, segment_of = max(sum(work), 1), 0, {}
     for node, own, done in zip(model.nodes, work, accumulate(work), strict=True):
-        segment = (done - own) * segments // total if own else segment
+        if own:
+            segment = (done - own) * segments // total
         segment_of[node.name] = segment
     activations = input_dependent(model)
-    crossing = (
-        name
-        for node in model.nodes
-        for name in reads(node)
-        if name in model.producer and segment_of[model.producer[name].name] < segment_of[node.name]
-    )
+    crossing = []
+    for node in model.nodes:
+        for name in reads(node):
+            if name in model.producer and segment_of[model.producer[name].name] < segment_of[node.name]:
+                crossing.append(name)
     return [name for name in dict.fromkeys(crossing) if name in activations and model.specs[name].dtype is not None]
 
 

@@ -67,12 +67,13 @@ class QuantizationState:
     plan: Plan
     observed: Observed
     precisions: Sequence[Precision]  # the plan's own, and "fp16" if that may ship where it is faster within the budget
+    judged_data: Source  # the samples on which the budget is judged
     fitted: Fitted = field(default_factory=Fitted)
     fold_fits: list[Fitted] = field(default_factory=list)  # weights fitted without the batches of each fold
     overrides: dict[str, Override] = field(default_factory=dict)  # by quantizer
     effects: OutputEffects = field(default_factory=OutputEffects)
     spare_offsets: dict[str, Quantizer] = field(default_factory=dict)  # they cost time, so only the search takes them
-    judgement: Judgement | None = None  # of the current plan, on all samples
+    judgement: Judgement | None = None  # of the current plan
 
     @property
     def model(self) -> Model:
@@ -85,10 +86,14 @@ class QuantizationState:
         protect_fp32_layers(self.model, shipped)
         return shipped
 
-    def judge(self, plan: Plan) -> Judgement:
-        """Simulates a plan on all samples, each with weights that were not fitted on it."""
+    def simulation(self, plan: Plan) -> Callable[[int], Judgement]:
+        """Returns a function that judges a plan on the first of the judged samples, of a growing number."""
         fits = [self.fitted.with_weights_of(fold) for fold in self.fold_fits]
-        return self.evaluator.judge(self.as_shipped(plan), fits or [self.fitted])
+        return self.evaluator.simulation(self.as_shipped(plan), fits or [self.fitted], self.judged_data)
+
+    def judge(self, plan: Plan) -> Judgement:
+        """Simulates a plan on all the judged samples."""
+        return self.simulation(plan)(len(self.judged_data))
 
     def misses(self, budget: Budget) -> bool:
         """Whether the plan was judged, and is outside the budget."""

@@ -4,6 +4,7 @@ Either is left out, with a warning, unless it passes its own checks. `predict` t
 """
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from pydantic import Field
@@ -40,8 +41,8 @@ class Served(Record):
     checks: list[Check] = Field(default_factory=list)
 
 
-def stage_served(ws: Workspace, job: Verification, deployment: Deployment, recipe: Recipe, key: object) -> Served:
-    """Stages the served graph of a release that passed. `key` covers what the gate measured."""
+def stage_served(ws: Workspace, job: Verification, deployment: Deployment, recipe: Recipe) -> Served:
+    """Stages the served graph of a release that passed."""
     if not _can_be_served(job, deployment):
         return Served()
     options, limits = recipe.view(EngineOptions), recipe.view(GateLimits)
@@ -53,14 +54,14 @@ def stage_served(ws: Workspace, job: Verification, deployment: Deployment, recip
         try:
             return _served(ws, job, deployment, build, options, limits)
         except PipelineError as error:
-            _unstage(ws, with_data_files(SERVED_MODEL))
+            _unstage(ws, [*with_data_files(SERVED_MODEL), *SERVED_ENGINES.values()])
             return Served(checks=[_check("served", False, f"There is no served graph. {error}")])
 
     engine = job.candidate.engine_path
     if engine and why_cannot_execute(engine, options) is None:
         return produce()  # never reused: the driver and the GPU are inputs too
     builder = deployment.engine and machine.builder_fingerprint(deployment.engine.backend)
-    inputs = [key, deployment.model_dump_json(exclude={"name"}), builder, job.calib and job.calib.fingerprint()]
+    inputs = [job.key, deployment.model_dump_json(exclude={"name"}), builder, job.calib and job.calib.fingerprint()]
     return ws.cached("served", inputs, produce, Served)
 
 
@@ -90,21 +91,25 @@ def _served(
     if served is None:
         return Served()
     trial = ServedTrial(job, served, served_plan(plan, served.model), data)
-    if difference := trial.why_graph_differs():
-        return Served(checks=[_check("served", False, f"The served graph is left out. {difference}")])
-    save_model(served.model, ws.path(SERVED_MODEL))
     interface = Interface.of(served.model, SERVED_MODEL)
     interface.preprocessing, interface.decoding = served.preprocessing, task_as_json(served.task)
     interface.profiles = served_profiles(deployment.profiles, preprocessing, served)
     compared = min(len(data), COMPARED_SAMPLES)
     checks = [_check("served", True, f"The served graph gives the judged model's results, on {compared} samples.")]
-    if build:
-        try:
-            checks.append(_stage_engine(ws, trial, interface, deployment, build, options, limits))
-        except PipelineError as error:
-            checks.append(_check("served-engine", False, f"There is no served engine. {error}"))
-        if interface.engine is None:
-            _unstage(ws, SERVED_ENGINES.values())
+    with ThreadPoolExecutor(1) as pool:  # the builder is a process of its own, which leaves a core free
+        comparing = pool.submit(trial.why_graph_differs)
+        if job.options.compute.device != "cpu":  # it would disturb the builder's timing of its kernels
+            wait([comparing])
+        if build:
+            try:
+                checks.append(_stage_engine(ws, trial, interface, deployment, build, options, limits))
+            except PipelineError as error:
+                checks.append(_check("served-engine", False, f"There is no served engine. {error}"))
+    if interface.engine is None or comparing.result():
+        _unstage(ws, SERVED_ENGINES.values())
+    if difference := comparing.result():
+        return Served(checks=[_check("served", False, f"The served graph is left out. {difference}")])
+    save_model(served.model, ws.path(SERVED_MODEL))
     return Served(interface=interface, checks=checks)
 
 

@@ -183,7 +183,7 @@ def _verify(
         write_server_report(public_report(on_server, paths), ws.path(SERVER_REPORT), ws.path(SERVER_HTML))
     if report.passed:
         with ws.times.of("verify"):
-            served = stage_served(ws, job, deployment, recipe, _measurement_key(job))
+            served = stage_served(ws, job, deployment, recipe)
         deployment.served = served.interface
         report.checks += served.checks
     save_deployment(deployment, ws.path(DEPLOY))
@@ -211,7 +211,7 @@ def _judge(
 ) -> tuple[Report, Accuracy]:
     baseline, limits = _load_baseline(recipe), recipe.view(GateLimits)
     ws.add_inputs(recipe.baseline)
-    key = _measurement_key(job)
+    key = job.key
     engine, engine_options = job.candidate.engine_path, recipe.view(EngineOptions)
     why_not_executed = why_cannot_execute(engine, engine_options) if engine else None
     if engine and why_not_executed is None:
@@ -291,14 +291,6 @@ def _deployment(ws: Workspace, job: Verification, accuracy: Accuracy, report: Re
     if record:
         deployment.settings = load_build(record).settings
     return deployment
-
-
-def _measurement_key(job: Verification) -> list[object]:
-    """Returns all that the measurements depend on. The gate's limits are not part of it."""
-    candidate = job.candidate
-    data = [job.val.fingerprint(), job.val.sample_names()]
-    models = [job.float_model.digest, candidate.model and candidate.model.digest, candidate.own]
-    return [data, models, sorted(job.equalized_tensors), job.target.model_dump_json(), job.options.digest()]
 
 
 def _load_baseline(recipe: Recipe) -> Report | None:

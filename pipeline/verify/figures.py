@@ -2,7 +2,6 @@
 
 import re
 
-from pipeline.core.sqnr import MAX_DB
 from pipeline.verify.measure.evaluation import Score
 
 # A trt-pipeline command in backticks, as messages quote it.
@@ -22,10 +21,3 @@ def format_pair(score: Score) -> tuple[str, str]:
 def change(score: Score) -> str:
     """Returns the phrase "goes from <float> to <candidate>"."""
     return "goes from {} to {}".format(*format_pair(score))
-
-
-def decibels(value: float) -> str:
-    """Formats an SQNR, with words for the two ends of its range."""
-    if value >= MAX_DB:
-        return "identical"
-    return "no signal" if value <= -MAX_DB else f"{value:.1f} dB"

@@ -73,10 +73,11 @@ def _data_facts(source: Source, held_back: bool = False) -> DataFacts:
 
 
 def _quantization(plan: Plan, own: bool) -> Quantization:
-    in_float = "FP16" if "fp16" in plan.precisions else "FP32"
+    precision = "+".join(name.upper() for name in QUANTIZED if name in plan.precisions)
+    if not precision and own:
+        precision = "FP16" if "fp16" in plan.precisions else "FP32"
     return Quantization(
-        precision="+".join(name.upper() for name in QUANTIZED if name in plan.precisions)
-        or (in_float if own else "candidate"),
+        precision=precision or "candidate",
         fell_back=own and bool(plan.quantizers) and not plan.int8_share,
         target=plan.target.name,
         share=plan.int8_share,

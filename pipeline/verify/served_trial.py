@@ -8,6 +8,7 @@ from pipeline.core.options import GateLimits
 from pipeline.core.plan import Plan
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Arrays, Source
+from pipeline.core.sqnr import decibels
 from pipeline.data.file_source import with_preprocessing
 from pipeline.data.preprocess import Preprocessing
 from pipeline.execution.runner import EngineRunner
@@ -62,7 +63,7 @@ class ServedTrial:
             return evaluation.faults[0]
         worst = min(evaluation.outputs, key=lambda output: output.sqnr, default=None)
         if worst and worst.sqnr < LEAST_SQNR:
-            return f"Its {worst.label} is {worst.sqnr:.1f} dB from the judged model's."
+            return f"Its {worst.label} is at {decibels(worst.sqnr)} against the judged model's."
         return None
 
     def judge_engine(self, engine: EngineRunner, limits: GateLimits) -> tuple[Evaluation, str | None]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
 import onnxruntime
 from pydantic import Field
 
@@ -24,7 +23,7 @@ from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.progress import log
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.runtime.shapes import specs_for
-from pipeline.core.samples import Source
+from pipeline.core.samples import Source, shape_ranges
 from pipeline.core.speed_records import Goal, TimeEstimate
 from pipeline.core.target import Target, load_target
 from pipeline.core.wording import counted
@@ -108,7 +107,7 @@ class Verification:
         # On the GPU it would disturb the builder's timing of its kernels.
         if self.simulated is None or compute.scheduler or compute.device != "cpu" or self.on_integer_kernels:
             return
-        runners = RecordedRunner(self._float_runner), RecordedRunner(self.simulator(self.simulated))
+        runners = RecordedRunner(self._float_runner), RecordedRunner(self._simulation)
         self._prefetched = runners
 
         def run(index: int) -> None:
@@ -131,7 +130,7 @@ class Verification:
                 "Keep it in the folder that `build` wrote."
             )
         log.info("Verifying on %s", counted(len(self.val), "sample"))
-        reference, runner = self._prefetched or (self._float_runner, self.simulator(self.simulated))
+        reference, runner = self._prefetched or (self._float_runner, self._simulation)
         self._prefetched, scheduler = None, self.options.compute.scheduler
         evaluation = evaluate(reference, {"model": runner}, self.val, self.task, scheduler, metric)["model"]
         if not self.on_integer_kernels:
@@ -156,7 +155,7 @@ class Verification:
             runners: dict[str, Runner] = {"engine": engine}
             reference: Runner = self._float_runner
             if self.simulated:
-                reference, runners["simulation"] = self._prefetched or (reference, self.simulator(self.simulated))
+                reference, runners["simulation"] = self._prefetched or (reference, self._simulation)
             # No scheduler: the engine lives in this process.
             found = evaluate(reference, runners, self.val, self.task, metric=metric)
         return self._accuracy(
@@ -166,8 +165,14 @@ class Verification:
     def inspect(self, goal: Goal, speed: SpeedOptions) -> Inspection:
         """Lints the candidate, checks the data and other shapes, measures each layer, and estimates the speed."""
         options = self.options
+        result = Inspection(checks=self._lint(), profiles=self._profiles(speed.shapes))
+        shape_checks: list[Check] = []
+        if self.candidate.model and self.simulated:
+            trial = ShapeTrial(self._float_runner, self._simulation, self.val, self.task)
+            shape_checks, result.notes = trial.check(result.profiles)
+            shape_checks = [*plugin_check(self.float_model, self.candidate.model), *shape_checks]
+            del trial, self._simulation
         release_memory()
-        result = Inspection(checks=self._lint())
         result.checks += data_checks(
             self.reference, self.val, self.calib, self.task, options.channel_order, options.compute
         )
@@ -177,15 +182,9 @@ class Verification:
             result.notes.append(f"The layers inside the candidate could not be measured. {error}")
         result.checks += clipping_check(result.probe)
         result.estimates = self._estimates(goal, speed)
-        result.profiles = self._profiles(speed.shapes)
         if self.candidate.build and self.candidate.build.built:
             result.checks += built_shapes_check(self.candidate.build)
-        if self.candidate.model and self.simulated:
-            result.checks += plugin_check(self.float_model, self.candidate.model)
-            trial = ShapeTrial(self._float_runner, self.simulator(self.simulated), self.val, self.task)
-            checks, notes = trial.check(result.profiles)
-            result.checks += checks
-            result.notes += notes
+        result.checks += shape_checks
         return result
 
     def diagnose(self, evaluation: Evaluation) -> Diagnosis:
@@ -195,6 +194,16 @@ class Verification:
             return diagnose(self._tracer(self.simulated), evaluation) if self.simulated else from_outputs(evaluation)
         except InputError:  # a subgraph that cannot run alone must not prevent the verdict
             return from_outputs(evaluation)
+
+    @property
+    def key(self) -> list[object]:
+        """All that the simulated measurements depend on. For TensorRT 8.6, only the plan says what runs in FP16."""
+        candidate = self.candidate
+        data = [self.val.fingerprint(), self.val.sample_names()]
+        models = [self.float_model.digest, candidate.model and candidate.model.digest]
+        plan = candidate.own and candidate.plan and candidate.plan.decisions_digest()
+        options = [self.target.model_dump_json(), self.options.digest()]
+        return [data, models, plan, sorted(self.equalized_tensors), options]
 
     @cached_property
     def reference(self) -> Model:
@@ -236,6 +245,11 @@ class Verification:
         return OnnxRunner(self.reference, f"{RUNTIME} ({device.upper()})", device)
 
     @cached_property
+    def _simulation(self) -> OnnxRunner:
+        assert self.simulated is not None
+        return self.simulator(self.simulated)
+
+    @cached_property
     def task(self) -> Task:
         """How the outputs are read."""
         return task_for(self.reference, self._float_runner, self.val, self.options.hints)
@@ -262,14 +276,12 @@ class Verification:
             return profiles_for(self.float_model, options, plan.input_shapes)
         if all(spec.static_shape is not None for spec in self.float_model.inputs):
             return []
-        feeds = [{name: array.shape for name, array in batch.feed.items()} for batch in self.val]
-        shapes = {name: [feed[name] for feed in feeds] for name in feeds[0]}
-        seen = {
-            name: [np.min(each, 0).tolist(), each[0], np.max(each, 0).tolist()]
-            for name, each in shapes.items()
-            if len(set(map(len, each))) == 1
-        }
-        return profiles_for(self.float_model, options, seen) if seen.keys() == shapes.keys() else []
+        seen: dict[str, list[list[int]]] = {}
+        for batch in self.val:
+            for name, array in batch.feed.items():
+                seen.setdefault(name, []).append(list(array.shape))
+        ranges = shape_ranges(seen)
+        return profiles_for(self.float_model, options, ranges) if ranges.keys() == seen.keys() else []
 
     def _estimates(self, goal: Goal, options: SpeedOptions) -> list[TimeEstimate]:
         model, plan = self.candidate.model, self.candidate.plan

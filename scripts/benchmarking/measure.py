@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Command = Sequence[str | Path]
+HERE = Path(__file__).parent
+TRT_PIPELINE = (sys.executable, "-m", "pipeline")
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 

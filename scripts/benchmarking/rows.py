@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from benchmarking.measure import Command, Failed, Measurement, last_line, run_logged
+from benchmarking.measure import HERE, TRT_PIPELINE, Command, Failed, Measurement, last_line, run_logged
 from pipeline.quantization.sequence import switches
 
-HERE = Path(__file__).parent
-TRT_PIPELINE = (sys.executable, "-m", "pipeline")
 REQUIREMENTS = {"modelopt": ("nvidia-modelopt[onnx]",), "onnxruntime": ("onnxruntime", "onnx", "sympy")}
 DISTRIBUTIONS = {"ours": "trt-pipeline", "modelopt": "nvidia-modelopt"}
 

@@ -171,9 +171,9 @@ def test_a_recording_keeps_to_its_budget():
     assert ("b" in recording, recording.read("a")["y"].tolist()) == (False, [0, 1])
 
 
-def test_a_log_gets_the_time_left(monkeypatch, caplog):
+def test_a_log_gets_the_progress(monkeypatch, caplog):
     clock = count(0, 20)
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     with caplog.at_level(logging.INFO, "pipeline"):
         next(islice(progress.track(range(3), "Verifying", 3), 1, None))
-    assert caplog.messages == ["Verifying: 1 of 3, about 80 s left"]
+    assert caplog.messages == ["Verifying: 1 of 3"]

@@ -100,7 +100,7 @@ def test_sensitivity_tells_weights_from_activations_and_accumulates(tmp_path):
 def test_a_layer_that_the_budget_does_not_need_stays_quantized(tmp_path, monkeypatch, overshoots):
     """A cheap layer is picked first for its error per cost, and only the costly one that follows was needed."""
     if overshoots:
-        monkeypatch.setattr(fallback, "MOST_OVERSHOOT", 0.9)
+        monkeypatch.setattr(fallback, "LEAST_STEP", 0.93)
     net = Net()
     x = net.block(net.input(), k=1)
     for name, kernel, shift in (("cheap", 1, 22), ("costly", 7, 60)):

@@ -227,6 +227,18 @@ def test_a_plan_for_8_6_is_written_as_8_6_reads_it(tmp_path, rtx, opset):
     assert np.float16 in [spec.dtype for spec in as_computed(model, plan_of(report)).specs.values()]
 
 
+def test_for_8_6_a_layer_that_the_plan_moves_to_fp16_is_simulated_again(tmp_path, no_gpu):
+    """The file is the same, since only the plan says what runs in FP16."""
+    net = Net()
+    net.output(net.op("Sin", net.op("Add", net.block(net.block(net.input())), net.const(2000), name="shift")))
+    job, options = Job(net, tmp_path), {"gpu": "rtx3090", "trt_version": "8.6", "precision": "int8"}
+    exact = run(job, fp32=["shift", "Sin"], **options)
+    written = (exact.folder / "model.int8.onnx").read_bytes()
+    coarse = run(job, **options)
+    assert (coarse.folder / "model.int8.onnx").read_bytes() == written
+    assert exact.passed and not coarse.passed
+
+
 def test_an_operator_that_8_6_lacks_is_refused_by_name(tmp_path, no_gpu):
     net = Net(opset=20)
     job = Job(net.output(net.conv(net.op("Gelu", net.conv(net.input())))), tmp_path, count=4)

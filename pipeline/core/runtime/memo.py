@@ -1,9 +1,11 @@
 """Remembering measurements by what they read, so that a later run repeats only those whose inputs changed."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from pipeline.core.samples import Arrays
+
+T = TypeVar("T")
 
 
 class Measurement(NamedTuple):
@@ -32,3 +34,17 @@ class Memo:
             known = Measurement(measure(), {})
             self.store(kind, key, known)
         return known.value
+
+    def many(
+        self, kind: str, keys: Mapping[T, object], measure: Callable[[list[T]], Iterable[tuple[T, Measurement]]]
+    ) -> dict[T, Measurement]:
+        """Returns each item's result, in order. `measure` gets those that are missing, and each is stored at once."""
+        results = {}
+        for item, key in keys.items():
+            if known := self.load(kind, key):
+                results[item] = known
+        if missing := [item for item in keys if item not in results]:
+            for item, result in measure(missing):
+                self.store(kind, keys[item], result)
+                results[item] = result
+        return {item: results[item] for item in keys}

@@ -1,17 +1,23 @@
-"""Holding the plan against the accuracy budget, on all calibration samples."""
+"""Holding the plan against the accuracy budget, on calibration samples that its weights were not fitted on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from pipeline.core.options import Budget, SearchBudget
 from pipeline.core.plan import Search, SearchStep
 from pipeline.core.runtime.progress import log
 from pipeline.core.wording import counted
+from pipeline.quantization.passes.weights.weight_fitting import fit_folds
 from pipeline.quantization.state import Pass, QuantizationState
 from pipeline.verify.measure.judge import Judgement
 
 FEWEST_JUDGED_SAMPLES = 4  # chosen: two for each fold
 MOST_MARGIN = 0.15  # of the allowed loss; by judgement, so that few samples don't cost much speed
+# By judgement: a plan has room if its loss, with so many standard errors, is within this share of the allowed one.
+STANDARD_ERRORS, ROOM_SHARE, ROOM_DB = 3, 0.7, 3.0
+FIRST_SAMPLES = 16  # they show early that a plan has no room
+ENOUGH_SAMPLES = 64  # a fault that harms one sample in twenty then goes unseen once in 25 times
 MET = "the budget is met"
 
 
@@ -34,9 +40,36 @@ class BudgetCheck(Pass):
                 "With only %s, the accuracy budget is not checked", counted(len(state.evaluator.data), "sample")
             )
             return
-        judgement = state.judge(state.plan)
+        judgement = self._judged(state)
         state.record_trial("before the search", state.plan, judgement)
         record_judgement(state, judgement, self.budget)
+
+    def _judged(self, state: QuantizationState) -> Judgement:
+        """Judges on as few samples as will do, and leaves them in the state for later plans."""
+        assert state.observed.float_pass is not None
+        sampler = state.observed.float_pass.sampler
+        unseen, ordered = sampler.unseen_count, sampler.unseen_first
+        state.judged_data = ordered.subset(range(min(max(unseen, ENOUGH_SAMPLES), len(ordered))))
+        simulation = state.simulation(state.plan)
+        if self._has_room(simulation(FIRST_SAMPLES), unseen) and self._has_room(simulation(ENOUGH_SAMPLES), unseen):
+            return simulation(ENOUGH_SAMPLES)
+        if unseen >= ENOUGH_SAMPLES:
+            return simulation(unseen)
+        del simulation
+        state.judged_data = state.evaluator.data.spread(len(ordered))
+        fit_folds(state)
+        return state.judge(state.plan)
+
+    def _has_room(self, found: Judgement, unseen: int) -> bool:
+        """Whether the plan is so far inside the budget that more samples would change nothing.
+
+        Fitted weights do better on their own samples, so the loss is raised to that of the first, `unseen` ones.
+        """
+        if found.sqnr < self.budget.min_sqnr + ROOM_DB or not found.sample_errors:
+            return False
+        optimism = fmean(found.sample_errors[:unseen]) / max(fmean(found.sample_errors), 1e-30)
+        loss = (1 - found.retention) * max(optimism, 1) + STANDARD_ERRORS * found.uncertainty
+        return loss <= ROOM_SHARE * (1 - self.budget.retention)
 
 
 def with_margin(budget: SearchBudget, judgement: Judgement) -> SearchBudget:

@@ -9,7 +9,8 @@ from pipeline.calibrators.observe import Observation, calibration_parts
 from pipeline.core.errors import InputError
 from pipeline.core.graph.operators import is_qdq
 from pipeline.core.memory import release_memory
-from pipeline.core.stats import Stats, StatsFile
+from pipeline.core.samples import shape_ranges
+from pipeline.core.stats import StatsFile
 from pipeline.qdq.placement.quantizers import layers_of, regroup
 from pipeline.quantization.float_pass import FloatPass, Im2colSampler
 from pipeline.quantization.state import Pass, QuantizationState
@@ -36,7 +37,7 @@ class Calibration(Pass):
         parts = state.collect_stats(state.model, observations, listener)
         stats = StatsFile(parts).merged()
         state.observed.stats, state.observed.half_stats = dict(stats.tensors), dict(parts[0].tensors)
-        state.plan.input_shapes = _shape_ranges(stats)
+        state.plan.input_shapes = shape_ranges(stats.input_shapes)
         if state.evaluator.data.token_range:  # the engine must take any text, not only the lengths seen here
             for smallest, _, largest in state.plan.input_shapes.values():
                 smallest[1], largest[1] = state.evaluator.data.token_range
@@ -100,7 +101,7 @@ class SplitSharedScales(Pass):
 
 def _float_pass(state: QuantizationState, observed: list[str]) -> FloatPass:
     model, plan, evaluator = state.model, state.plan, state.evaluator
-    source, judged = evaluator.source, evaluator.judged_data.sample_names()
+    source = evaluator.source
     layers = [layer for layer in layers_of(model, plan) if layer.is_matrix]
     expected = [layer for layer in layers if plan.nodes[layer.name].quantized]
     sampler = Im2colSampler(model, layers, expected, evaluator.specs, evaluator.data)
@@ -109,13 +110,4 @@ def _float_pass(state: QuantizationState, observed: list[str]) -> FloatPass:
     is_plain = not any(map(is_qdq, source.nodes)) and all(spec.dtype != np.float16 for spec in source.specs.values())
     shared = outputs if is_plain and all(name in model.producer for name in outputs) else []
     tensors = [*observed, *(layer.data for layer in layers)]
-    return FloatPass(model, tensors, sampler, evaluator.reference, shared, judged, evaluator.compute)
-
-
-def _shape_ranges(stats: Stats) -> dict[str, list[list[int]]]:
-    """Returns the smallest, median and largest shape of each input whose rank is constant."""
-    return {
-        name: [np.min(shapes, 0).tolist(), shapes[len(shapes) // 2], np.max(shapes, 0).tolist()]
-        for name, shapes in stats.input_shapes.items()
-        if len(set(map(len, shapes))) == 1
-    }
+    return FloatPass(model, tensors, sampler, evaluator.reference, shared, evaluator.compute)

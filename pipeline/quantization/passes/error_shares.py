@@ -7,6 +7,7 @@ block of neighbours, and the block with the most error is halved until the probe
 import heapq
 import statistics
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.render import render_in_fp32
-from pipeline.quantization.evaluator import Trials
+from pipeline.quantization.evaluator import Block, Trials, halve_the_worst
 from pipeline.quantization.passes.budget import with_margin
 from pipeline.quantization.simulator import Simulator
 from pipeline.quantization.state import Pass, QuantizationState
@@ -29,7 +30,6 @@ FEWEST_PROBES, MOST_PROBES = 18, 64
 PROBES_MACS = 2.5e11  # probes x samples x the model's multiply-adds
 PROBES_NODES = 20_000  # probes x the model's nodes, since each loads the model anew
 MOST_SAMPLES = 16
-Groups = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class ErrorShares(Pass):
 
 
 @dataclass(frozen=True)
-class _Probe:
+class _GroupProbe:
     model: Model
     plan: Plan
     fitted: Fitted
     judge: Judge
     simulator: Simulator
 
-    def __call__(self, groups: Groups) -> float:
+    def __call__(self, groups: Block) -> float:
         """Returns the output error with only these groups quantized."""
         plan, kept, movable = self.plan.copy_for_trial(), set(groups), set(self.plan.movable_groups)
         for name, node in plan.nodes.items():
@@ -76,26 +76,22 @@ def _error_shares(state: QuantizationState) -> dict[str, float]:
     plan, groups, evaluator = state.plan, state.plan.movable_groups, state.evaluator
     samples = _worst_samples(state)
 
-    def probe() -> _Probe:
+    def probe() -> _GroupProbe:
         simulator = evaluator.simulator_from(state.model, samples)
-        return _Probe(state.model, plan, state.fitted, evaluator.judge_on(samples), simulator)
+        return _GroupProbe(state.model, plan, state.fitted, evaluator.judge_on(samples), simulator)
 
     key = evaluator.trial_key(["error shares", samples.sample_hashes()], plan, state.fitted)
     trials = Trials(probe, key, evaluator.memo, evaluator.compute)
     affordable = min(PROBES_MACS / max(plan.macs * len(samples), 1), PROBES_NODES / len(plan.nodes))
-    probes_left = int(np.clip(affordable, FEWEST_PROBES, MOST_PROBES))
+    probes = int(np.clip(affordable, FEWEST_PROBES, MOST_PROBES))
     own_noise = _own_noise(plan)
     suspects = heapq.nlargest(SUSPECTS, groups, key=own_noise.__getitem__)
-    pending = [*((name,) for name in suspects), tuple(name for name in groups if name not in suspects)]
-    errors: dict[Groups, float] = {}
-    while pending := [block for block in pending if block]:
-        errors.update(zip(pending, trials.run(pending, "Trying layers"), strict=True))
-        probes_left -= len(pending)
-        worst = max((block for block in errors if len(block) > 1), key=errors.__getitem__, default=())
-        if probes_left < 2 or not worst:
-            break
-        del errors[worst]
-        pending = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
+    blocks: list[Block] = [(name,) for name in suspects]
+    if others := tuple(name for name in groups if name not in suspects):
+        blocks.append(others)
+    measure = partial(trials.run, label="Trying layers")
+    errors: dict[Block, float] = dict(zip(blocks, measure(blocks), strict=True))
+    halve_the_worst(errors, measure, (probes - len(blocks)) // 2)
     total, shares = max(sum(errors.values()), 1e-30), {}
     for block, error in errors.items():
         block_noise = sum(own_noise[name] for name in block)
@@ -108,7 +104,7 @@ def _error_shares(state: QuantizationState) -> dict[str, float]:
 def _worst_samples(state: QuantizationState) -> Source:
     """Returns the samples that lose the most. A few of them hold as much of the error as many others would."""
     assert state.judgement is not None
-    data, errors = state.evaluator.judged_data, state.judgement.sample_errors
+    data, errors = state.judged_data, state.judgement.sample_errors
     count = min(state.evaluator.probe_samples // 2, MOST_SAMPLES)
     if len(errors) != len(data):  # after a fault
         return data.spread(count)

@@ -2,7 +2,7 @@
 
 A move takes a fusion group to float, or gives a quantizer the offsets that cost a kernel. A step is planned from each
 move's share of the error and its estimated cost in time, so that it should meet the budget at once. It is then
-simulated on all samples.
+simulated on all the judged samples.
 """
 
 import heapq
@@ -44,7 +44,7 @@ class FallbackSearch(Pass):
     """Runs where the budget is missed."""
 
     needs = ("judgement", "error shares")
-    gives = ("fallback",)
+    gives = ("fallback",)  # with any offsets that it takes, and the weights fitted to them
     standard_only = True
     switch = "search"
 

@@ -1,4 +1,4 @@
-"""Choosing offsets, which let an almost positive activation use all 256 codes. `qdq/offsets/` has their graph side."""
+"""Choosing offsets, which let an almost positive activation use all 256 codes. qdq/offsets.py writes them."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,8 +42,11 @@ class Offsets(Pass):
     def observed_tensors(self, state: QuantizationState) -> list[str]:
         """Returns the inputs of Concats too, since each has an offset of its own."""
         routes = OffsetRoutes(state.model, state.plan, may_pad=True)
-        tensors = (tensor for name in routes.candidates() for tensor in state.plan.quantizers[name].tensors)
-        return [piece for tensor in tensors for piece in routes.concat_inputs(tensor) if piece in state.model.producer]
+        pieces: list[str] = []
+        for name in routes.candidates():
+            for tensor in state.plan.quantizers[name].tensors:
+                pieces += routes.concat_inputs(tensor)
+        return [piece for piece in pieces if piece in state.model.producer]
 
     def run(self, state: QuantizationState) -> None:
         routes = OffsetRoutes(state.observed.model, state.plan, may_pad=True)
@@ -99,7 +102,8 @@ def _free_of_charge(state: QuantizationState) -> Iterator[str]:
     names = list(shifted)
     plain_ms = state.estimator.milliseconds(plan)
     size = 1 + len(names) * len(plan.nodes) // NODES_TRIED
-    for run in (names[start : start + size] for start in range(0, len(names), size)):
+    for start in range(0, len(names), size):
+        run = names[start : start + size]
         trial = plan.model_copy(update={"quantizers": plan.quantizers | {name: shifted[name] for name in run}})
         added = state.estimator.milliseconds(trial) / plain_ms - 1
         if ERROR_REMOVED * sum(state.effects.rounding_shares.get(name, 0) for name in run) >= ERROR_PER_TIME * added:

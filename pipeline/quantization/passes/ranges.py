@@ -14,9 +14,9 @@ from pipeline.quantization.passes.rescaling import RescalingPass, floored
 from pipeline.quantization.state import QuantizationState
 
 # The power of a channel's amax that it is divided by. At 1, every channel is at its limit and new data is clipped more.
-# Measured on YOLOv5n, with images of neither calibration nor validation: 0.5 to 0.75 do equally well.
+# On a nano detector, 0.5 to 0.75 do equally well.
 STRENGTH = 0.6
-# Measured likewise: where a channel's amax grows more than this with twice the samples, new data is often clipped.
+# Where a channel's amax grows more than this with twice the samples, new data is often clipped.
 MOST_DRIFT = 1.6
 
 

@@ -14,7 +14,7 @@ from pipeline.core.plan import Rescaling
 from pipeline.core.runtime.memo import Measurement
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Arrays
-from pipeline.core.stats import FIELDS, TensorStats
+from pipeline.core.stats import StatsFile, TensorStats, packed, unpacked
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.qdq_writer import write_qdq
 from pipeline.qdq.write.rescale import rescaled_with_divisors
@@ -24,7 +24,8 @@ from pipeline.quantization.state import Pass, Products, QuantizationState
 
 ONE = np.ones((), np.float32)
 STATISTICS = "calibration pass"
-# Both are set by judgement.
+# All are set by judgement.
+HISTOGRAM_SAMPLES = 32  # the bulk of a histogram needs no more, and its tail comes from the ranges of all samples
 LEAST_GAIN = 0.9  # of the noise; a smaller gain is within the error of predicting or measuring it
 QUIET_CHANNEL = 1 / 4  # of the median amax: a channel that was quiet in calibration may not stay so
 
@@ -58,14 +59,16 @@ class RescalingPass(Pass):
         changed = _with_ranges_divided(before.stats, ratios)
         is_exact = len(changed) < len(ratios) or bool(state.overrides) or is_user_specified(None, self.scales.rule)
         if is_exact:
-            changed = _observed(state.evaluator, model, tensors)
+            changed = _observed(state.evaluator, model, tensors, len(state.evaluator.data))
         trial.observed = replace(before, model=model, divisors=divisors, stats=before.stats | changed)
         errors = self._error(state), self._error(trial)
         left = 100 * errors[1] / max(errors[0], 1e-30)
         techniques = ", ".join(dict.fromkeys(each.technique for each in found))
         log.info("Per-channel factors (%s) in %d places leave %.0f%% of the error", techniques, len(found), left)
         if errors[1] < self.least_gain * errors[0]:
-            changed = changed if is_exact else _observed(state.evaluator, model, tensors)
+            if not is_exact:
+                few = _observed(state.evaluator, model, tensors, HISTOGRAM_SAMPLES)
+                changed = {name: changed[name].with_histogram_of(few[name]) for name in tensors}
             state.plan.rescalings, state.fitted, state.observed = trial.plan.rescalings, trial.fitted, trial.observed
             state.observed.half_stats.update(_with_ranges_divided(before.half_stats, ratios))
             state.observed.stats.update(changed)
@@ -100,12 +103,14 @@ def _with_ranges_divided(stats: Mapping[str, TensorStats], divisors: Arrays) -> 
     }
 
 
-def _observed(evaluator: Evaluator, model: Model, tensors: list[str]) -> dict[str, TensorStats]:
+def _observed(evaluator: Evaluator, model: Model, tensors: list[str], samples: int) -> dict[str, TensorStats]:
     """Returns the statistics of these tensors of an equalized model."""
-    key = [evaluator.key, model.digest, tensors]
-    if (known := evaluator.memo.load(STATISTICS, key)) is None:
+    data = evaluator.data.spread(samples)
+    key = [evaluator.key, model.digest, tensors, len(data)]
+    known = evaluator.memo.load(STATISTICS, key)
+    if known is None:
         axes = channel_axes_of(model)
-        stats = observe(model, {name: axes.get(name) for name in tensors}, evaluator.data, evaluator.compute).tensors
-        known = Measurement(None, {f"{part}:{name}": vars(stats[name])[part] for name in tensors for part in FIELDS})
+        stats = observe(model, {name: axes.get(name) for name in tensors}, data, evaluator.compute)
+        known = Measurement(*packed(StatsFile([stats])))
         evaluator.memo.store(STATISTICS, key, known)
-    return {name: TensorStats(*(known.arrays[f"{part}:{name}"] for part in FIELDS)) for name in tensors}
+    return unpacked(*known).merged().tensors

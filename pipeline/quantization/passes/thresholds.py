@@ -9,6 +9,7 @@ the tensor's own histogram.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -22,20 +23,19 @@ from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays
 from pipeline.core.stats import TensorStats
 from pipeline.qdq.placement.quantizers import layers_of, set_threshold
-from pipeline.quantization.evaluator import Trials
+from pipeline.quantization.evaluator import Block, Trials, halve_the_worst
 from pipeline.quantization.passes.scales import MEASURED, undecided_quantizers
 from pipeline.quantization.simulator import Simulator
 from pipeline.quantization.state import Pass, QuantizationState
 from pipeline.verify.measure.judge import Judge
 
 ROUNDING_SHARE = 3  # rounding noise is everywhere, so a third of the samples shows it as well
-Block = tuple[str, ...]
 # The first four lines bound the time of the probes. The rest are set by judgement.
 FEWEST_BLOCKS, MOST_BLOCKS = 4, 64
 BLOCK_MACS = 32e9  # blocks x the model's multiply-adds
 BLOCK_NODES = 2400  # blocks x the model's nodes, since each probe loads the model anew
 BLOCK_WEIGHTS = 1e8  # blocks x the layers' weights, likewise; a text model takes longer to load than to probe
-PROBE_DEPTH = 0.7  # of the least-squares threshold: deep enough that most samples are clipped
+PROBE_RATIO = 0.7  # of the least-squares threshold: deep enough that most samples are clipped
 PENALTIES = (1.0, 4096.0)  # a few samples can miss the rare image that clipping harms, so less is not believed
 HARMLESS_CLIPPING = 0.02  # a clipping penalty below which the outliers carry no signal
 MOST_HALVINGS = 12  # covers outliers 4,096 times the useful range
@@ -47,25 +47,25 @@ class Distortion:
 
     block: Block
     kind: Literal["round", "clip", "both"]
-    depth: float = 1.0
+    ratio: float = 1.0
 
 
-def distortion_trials(
+def _distortion_trials(
     state: QuantizationState, stats: Mapping[str, TensorStats], thresholds: Mapping[str, float], samples: int
 ) -> Trials[Distortion]:
-    """Returns trials on these quantizers. A probe's `depth` multiplies their thresholds."""
+    """Returns trials on these quantizers. A probe's `ratio` multiplies their thresholds."""
     plan, model, evaluator = state.plan, state.observed.model, state.evaluator
 
-    def prober() -> _Prober:
+    def prober() -> _DistortionProbe:
         data = evaluator.data.spread(samples)
         judge, simulator = evaluator.judge_on(data), evaluator.simulator_from(model, data)
-        return _Prober(model, plan, stats, thresholds, judge, simulator)
+        return _DistortionProbe(model, plan, stats, thresholds, judge, simulator)
 
     key = evaluator.trial_key(["distortion", thresholds, samples], plan, state.fitted)
     return Trials(prober, key, evaluator.memo, evaluator.compute)
 
 
-class _Prober:
+class _DistortionProbe:
     def __init__(
         self,
         model: Model,
@@ -82,12 +82,12 @@ class _Prober:
         """Returns the output error, and the distortion's mean energy in units of the usual rounding noise."""
         editor = Editor(self.model)
         energies = [energy for name in probe.block for energy in self._distort(editor, name, probe)]
-        meter = _Meter(self.simulator(editor.finish(energies), energies), energies)
+        meter = _EnergyReader(self.simulator(editor.finish(energies), energies), energies)
         samples = -(-self.judge.samples // ROUNDING_SHARE) if probe.kind == "round" else None
         return self.judge.score(meter, samples).error, math.fsum(meter.readings) / len(meter.readings)
 
     def _distort(self, editor: Editor, name: str, probe: Distortion) -> list[str]:
-        quantizer, stats, limit = self.plan.quantizers[name], self.stats[name], self.usual[name] * probe.depth
+        quantizer, stats, limit = self.plan.quantizers[name], self.stats[name], self.usual[name] * probe.ratio
         step = float(scale_for(stats, quantizer.scheme, np.array(limit)))
         low, high, unit = (editor.constant(f"{name}_probe", np.float32(value)) for value in (-limit, limit, step))
         usual_step = scale_for(stats, quantizer.scheme, np.array(self.usual[name]))
@@ -105,16 +105,24 @@ class _Prober:
             results[tensor] = result
         for user in self.users[name]:
             entry, node = self.plan.nodes[user], self.model.node[user]
-            for port in (port for port, used in entry.inputs.items() if used == name and entry.quantized):
-                editor.set_input(user, port, results[node.input[port]])
-            for port in (port for port, used in entry.outputs.items() if used == name and entry.quantized):
-                for reader in self.model.consumers(node.output[port]):
-                    for index in (index for index, read in enumerate(reader.input) if read == node.output[port]):
-                        editor.set_input(reader.name, index, results[node.output[port]])
+            if not entry.quantized:
+                continue
+            for port, used in entry.inputs.items():
+                if used == name:
+                    editor.set_input(user, port, results[node.input[port]])
+            for port, used in entry.outputs.items():
+                if used == name:
+                    self._redirect(editor, node.output[port], results[node.output[port]])
         return energies
 
+    def _redirect(self, editor: Editor, tensor: str, replacement: str) -> None:
+        for reader in self.model.consumers(tensor):
+            for port, read in enumerate(reader.input):
+                if read == tensor:
+                    editor.set_input(reader.name, port, replacement)
 
-class _Meter:
+
+class _EnergyReader:
     """Takes the distortion's size out of a probe's outputs."""
 
     label = "probe"
@@ -147,24 +155,24 @@ class ClippingPenalties(Pass):
         plan, model, evaluator = state.plan, state.observed.model, state.evaluator
         usual = {name: mse_threshold(seen, plan.quantizers[name].scheme) for name, seen in stats.items()}
 
-        trials = distortion_trials(state, stats, usual, evaluator.probe_samples)
+        trials = _distortion_trials(state, stats, usual, evaluator.probe_samples)
         weights = sum(layer.weight.size for layer in layers_of(model, plan))
         affordable = min(
             BLOCK_MACS / max(plan.macs, 1), BLOCK_NODES / len(model.nodes), BLOCK_WEIGHTS / max(weights, 1)
         )
         rounding = _blocks(trials, list(stats), int(np.clip(affordable, FEWEST_BLOCKS, MOST_BLOCKS)))
-        probes = [Distortion(block, "clip", PROBE_DEPTH) for block in rounding]
+        probes = [Distortion(block, "clip", PROBE_RATIO) for block in rounding]
         clipping = trials.run(probes, "Choosing thresholds")
         all_rounding = max(sum(harm for harm, _ in rounding.values()), 1e-30)
         for block, clipped in zip(rounding, clipping, strict=True):
             state.effects.rounding_shares.update(dict.fromkeys(block, rounding[block][0] / all_rounding / len(block)))
-            weight = _clipping_penalty(rounding[block], clipped)
-            if weight < HARMLESS_CLIPPING and len(block) == 1:
+            penalty = _clipping_penalty(rounding[block], clipped)
+            if penalty < HARMLESS_CLIPPING and len(block) == 1:
                 (name,) = block
-                threshold = usual[name] * _best_depth(trials, block)
+                threshold = usual[name] * _best_ratio(trials, block)
                 set_threshold(plan, plan.quantizers[name], threshold, stats[name], MEASURED)
             else:
-                state.effects.clipping_penalties.update(dict.fromkeys(block, float(np.clip(weight, *PENALTIES))))
+                state.effects.clipping_penalties.update(dict.fromkeys(block, float(np.clip(penalty, *PENALTIES))))
 
 
 def _clipping_penalty(rounding: tuple[float, float], clipping: tuple[float, float]) -> float:
@@ -179,22 +187,19 @@ def _clipping_penalty(rounding: tuple[float, float], clipping: tuple[float, floa
 def _blocks(trials: Trials[Distortion], names: Sequence[str], wanted: int) -> dict[Block, tuple[float, float]]:
     """Returns even blocks, the most harmful of which are halved, each with the result of its rounding probe."""
 
-    def measured(blocks: Sequence[Block]) -> dict[Block, tuple[float, float]]:
+    def measure(blocks: list[Block]) -> list[tuple[float, float]]:
         results = trials.run([Distortion(block, "round") for block in blocks], "Measuring noise")
-        return dict(zip(blocks, results, strict=True))
+        return [(harm, energy) for harm, energy in results]
 
     count = len(names) if len(names) <= wanted else max(FEWEST_BLOCKS, wanted * 3 // 4)
-    blocks = measured(
-        [tuple(names[len(names) * index // count : len(names) * (index + 1) // count]) for index in range(count)]
-    )
-    while len(blocks) < min(wanted, len(names)):
-        worst = max((block for block in blocks if len(block) > 1), key=lambda block: blocks[block][0])
-        del blocks[worst]
-        blocks.update(measured([worst[: len(worst) // 2], worst[len(worst) // 2 :]]))
+    ends = [len(names) * index // count for index in range(count + 1)]
+    even = [tuple(names[start:end]) for start, end in pairwise(ends)]
+    blocks = dict(zip(even, measure(even), strict=True))
+    halve_the_worst(blocks, measure, wanted - count)
     return blocks
 
 
-def _best_depth(trials: Trials[Distortion], block: Block) -> float:
+def _best_ratio(trials: Trials[Distortion], block: Block) -> float:
     """Halves the threshold while that helps. Where clipping is harmless, the clipping penalty doesn't say how far."""
     harms: list[float] = []
     while not harms or (len(harms) <= MOST_HALVINGS and harms[-1] <= 2 * min(harms)):

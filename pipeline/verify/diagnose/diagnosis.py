@@ -11,10 +11,9 @@ from onnx import NodeProto
 from pipeline.core.graph.nodes import reads
 from pipeline.core.graph.operators import DQ, RETYPING_OPS, WEIGHTED_OPS
 from pipeline.core.runtime.runner import OnnxRunner
-from pipeline.core.sqnr import ErrorSums, to_decibels
+from pipeline.core.sqnr import ErrorSums, decibels, to_decibels
 from pipeline.core.wording import listed
 from pipeline.verify.diagnose.tracing import QdqPair, Tracer
-from pipeline.verify.figures import decibels
 from pipeline.verify.findings import Cause, Diagnosis, Suspect
 from pipeline.verify.measure.evaluation import Evaluation
 

@@ -6,14 +6,14 @@ Tensors are paired by name, which quantizers keep. They are fetched a slice of t
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import methodcaller
 
 import numpy as np
 from onnx import NodeProto
 
-from pipeline.core.graph.model import Model
-from pipeline.core.graph.nodes import attribute
+from pipeline.core.graph.model import Model, TensorSpec
+from pipeline.core.graph.nodes import attribute, outputs_of
 from pipeline.core.graph.operators import DQ, WEIGHTED_OPS
 from pipeline.core.graph.qdq_reader import QdqReader
 from pipeline.core.graph.traversal import input_dependent
@@ -23,11 +23,12 @@ from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.samples import Arrays, Source
 from pipeline.core.sqnr import ErrorSums, to_decibels
+from pipeline.data.recording import Recording
 from pipeline.qdq.read.offsets import InsertedOffsets
 from pipeline.verify.findings import Clipping, Probe
 
 PRE_QUANTIZE_OPS = ("Clip", "Cast")  # what a writer may put before a QuantizeLinear as part of the quantizer
-TRACED_SAMPLES = 8  # chosen: each slice of the graph runs on all of them, and a gross error shows in a few
+TRACED_SAMPLES = 8  # chosen: a gross error shows in a few
 SLICE_ELEMENTS = 24 << 20  # a chosen memory budget: about 100 MB of FP32 tensors from each model
 UNKNOWN_ELEMENTS = 1 << 20  # a guess at the size of a tensor without a static shape
 
@@ -52,8 +53,9 @@ class QdqPair:
         """Accumulates the error and the clipped values of one batch. An `offset` is no part of the signal."""
         if self.low == 0:  # an unsigned range stands in for a Relu that its writer removed
             before = np.maximum(before, 0)
-        self.alone += ErrorSums.of(before + offset, after + offset)
-        self.amax = max(self.amax, float(np.abs(before).max(initial=0, where=np.isfinite(before))))
+        sums = ErrorSums.of(before, after)
+        self.amax = max(self.amax, sums.amax)
+        self.alone += ErrorSums.of(before + offset, after + offset) if offset.any() else sums
         self.values += before.size
         self.clipped += int(np.count_nonzero((before > self.high + self.step) | (before < self.low - self.step)))
 
@@ -82,31 +84,32 @@ class Tracer:
     def trace(self, tensors: Iterable[str]) -> None:
         """Compares these tensors of the float model, and measures every quantizer."""
         wanted = {name: self.counterpart[name] for name in tensors if name in self.counterpart}
+        expected, found = _Fetcher(self.reference), _Fetcher(self.candidate)
         for names, pairs in self._slices(wanted):
             in_float, in_candidate = list(names), [wanted[name] for name in names]
             for name in sorted(self._concats.intersection(names)):
                 in_float += self.reference.producer[name].input
             for pair in pairs:
                 in_candidate += [pair.source, pair.result]
-            expected = _Fetcher(self.reference, in_float)
-            found = _Fetcher(self.candidate, in_candidate)
-            for batch in self.source:
-                self._add(names, pairs, *in_order(methodcaller("fetch", batch.feed), (expected, found)))
-            del expected, found
+            expected.move_on(in_float)
+            found.move_on(in_candidate)
             release_memory()
+            for index, batch in enumerate(self.source):
+                self._add(names, pairs, *in_order(methodcaller("fetch", index, batch.feed), (expected, found)))
 
     def noise(self, tensor: str) -> float:
         """Returns noise power over signal power of a traced tensor, or of its worst part."""
         return max(sums.noise_share for sums in (self.sums[tensor], *self.parts.get(tensor, ())))
 
     def _add(self, names: Sequence[str], pairs: Sequence[QdqPair], expected: Arrays, found: Arrays) -> None:
-        for pair in pairs:
+        def measure(pair: QdqPair) -> None:
             before = found[pair.source]
             pair.add(before, found[pair.result], self.offsets.amount(pair.source, before.ndim).astype(np.float32))
-        for name in names:
+
+        def compare(name: str) -> None:
             left, right = expected[name], found[self.counterpart[name]]
             if np.shape(left) != np.shape(right):  # a shape that depends on the data, or another layout
-                continue
+                return
             self.sums[name] += ErrorSums.of(left, right)
             if name in self._concats:
                 node = self.reference.producer[name]
@@ -116,6 +119,9 @@ class Tracer:
                 pieces = zip(np.split(left, cuts, axis), np.split(right, cuts, axis), strict=True)
                 for index, piece in enumerate(pieces):
                     parts[index] += ErrorSums.of(*piece)
+
+        list(in_order(measure, pairs))
+        list(in_order(compare, names))
 
     def _match(self, skip: Container[str]) -> dict[str, str]:
         """Maps each float tensor to the candidate's: the one after Q/DQ if every reader takes that."""
@@ -168,15 +174,50 @@ class Tracer:
 
 
 class _Fetcher:
-    """Fetches any tensors of a model: computed, fed or constant."""
+    """Fetches any tensors of a model: computed, fed or constant. Each slice starts where the one before it ended."""
 
-    def __init__(self, model: Model, tensors: Sequence[str]) -> None:
+    def __init__(self, model: Model) -> None:
+        self._model, self._activations = model, input_dependent(model)
+        self._pending = set(model.node)  # the nodes that no slice has run
+        self._kept: list[str] = []  # the tensors that those nodes read
+        self._recording = Recording(math.inf)
+
+    def move_on(self, tensors: Sequence[str]) -> None:
+        """Makes `fetch` return these tensors."""
+        model = self._model
         computed = [name for name in tensors if name in model.producer]
+        nodes = model.upstream(computed, self._kept)
+        written = set(outputs_of(nodes))
+        given = [name for name in self._kept if name not in written]
+        self._pending.difference_update(node.name for node in nodes)
+        self._kept = list(filter(self._is_needed_later, sorted({*given, *written})))
+        self._earlier, self._recording = self._recording, Recording(math.inf)
         self._constants = {name: model.weights[name] for name in tensors if name in model.weights}
-        self._runner = OnnxRunner(model.extract(computed)) if computed else None
+        outputs = [name for name in (*computed, *self._kept) if name not in given]
+        inputs = [*model.inputs, *(_of_any_size(model.specs[name]) for name in given)]
+        self._runner = OnnxRunner(model.extract(outputs, inputs)) if outputs else None
 
-    def fetch(self, feed: Arrays) -> Arrays:
-        return {**feed, **self._constants, **(self._runner.infer(feed) if self._runner else {})}
+    def fetch(self, index: int, feed: Arrays) -> Arrays:
+        arrays = feed | self._constants
+        if index in self._earlier:
+            arrays |= self._earlier.read(index)
+        if self._runner:
+            arrays |= self._runner.infer(arrays)
+        self._recording.keep(index, {name: arrays[name] for name in self._kept})
+        return arrays
+
+    def _is_needed_later(self, tensor: str) -> bool:
+        """Only activations of NumPy's own types are kept. Anything else is computed again."""
+        dtype = self._model.specs[tensor].dtype
+        if tensor not in self._activations or dtype is None or not issubclass(dtype.type, np.number | np.bool_):
+            return False
+        return any(reader.name in self._pending for reader in self._model.consumers(tensor))
+
+
+def _of_any_size(spec: TensorSpec) -> TensorSpec:
+    if spec.shape is None:
+        return spec
+    return replace(spec, shape=(None,) * spec.rank)
 
 
 def probe(tracer: Tracer) -> Probe:

@@ -7,11 +7,12 @@ from typing import get_args
 
 from pipeline.core.options import GateLimits
 from pipeline.core.recipe import HeadLayout
+from pipeline.core.sqnr import decibels
 from pipeline.core.wording import counted
 from pipeline.data.model.kinds import DETECTOR_TASKS
 from pipeline.tasks.detection.detect import BOX_METRIC
 from pipeline.tasks.restore import IMPROVEMENT
-from pipeline.verify.figures import change, decibels, figure
+from pipeline.verify.figures import change, figure
 from pipeline.verify.findings import Check, Status, checked
 from pipeline.verify.gate.class_checks import class_check
 from pipeline.verify.measure.evaluation import MOST_GROWTH, Evaluation, OperatingPoint, Score, held_figure

@@ -1,7 +1,7 @@
 """A quick verdict without labels, for a search that tries many candidates on the same samples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,7 +78,7 @@ class Judge:
         self._label, self._reference, self._source = model.label, reference, source
         self._batches: dict[int, Batch] = {}
         for batches in dict.fromkeys((min(FIRST_BATCHES, source.batch_count), source.batch_count)):
-            own = self._tally([None], batches)
+            own = self._tally([None], range(batches))
             self._basis, scoring = own.without_labels(task, own.errors())
             if self._basis != "outputs":
                 break
@@ -91,18 +91,26 @@ class Judge:
 
     def score(self, candidate: Runner, samples: int | None = None) -> Judgement:
         """Scores a candidate on all samples, or on the first batches that hold `samples`."""
-        wanted = math.ceil((samples or self.samples) / len(self._batch(0).samples))
-        return self._judgement(self._tally([candidate], min(wanted, self._source.batch_count)))
+        return self.scorer([candidate])(samples or self.samples)
 
     def loses_a_part(self, candidate: Runner, min_sqnr: float) -> bool:
         """Returns whether the gate's worst-case check would fail: a sample, a channel or the like is lost."""
-        tally = self._tally([candidate], self._source.batch_count, local=True)
+        tally = self._tally([candidate], range(self._source.batch_count), local=True)
         cases = worst_cases(tally.local, tally.errors().totals, self.task.tolerated_share)
         return any(case.margin(min_sqnr) < 0 for case in cases)
 
-    def score_in_folds(self, candidates: Sequence[Runner]) -> Judgement:
-        """Scores one plan on all samples, where the candidates take the batches in turn."""
-        return self._judgement(self._tally(candidates, self._source.batch_count))
+    def scorer(self, candidates: Sequence[Runner]) -> Callable[[int], Judgement]:
+        """Returns `score` as a function of a growing number of samples. The candidates take the batches in turn."""
+        total, done = Tally(), 0
+
+        def score(samples: int) -> Judgement:
+            nonlocal done
+            wanted = min(math.ceil(samples / len(self._batch(0).samples)), self._source.batch_count)
+            total.extend(self._tally(candidates, range(done, wanted)))
+            done = wanted
+            return self._judgement(total)
+
+        return score
 
     def _judgement(self, tally: Tally) -> Judgement:
         samples = len(tally.records)
@@ -126,8 +134,8 @@ class Judge:
             self._batches[index] = batch
         return batch
 
-    def _tally(self, candidates: Sequence[Runner | None], batches: int, local: bool = False) -> Tally:
-        """Compares the candidates with the float model on the first batches. None compares float with itself."""
+    def _tally(self, candidates: Sequence[Runner | None], batches: range, local: bool = False) -> Tally:
+        """Compares the candidates with the float model on these batches. None compares float with itself."""
 
         def compare(index: int) -> Tally:
             batch, candidate, tally = self._batch(index), candidates[index % len(candidates)], Tally()
@@ -146,6 +154,6 @@ class Judge:
             return tally
 
         total = Tally()
-        for tally in track(in_order(compare, range(batches)), "Simulating", batches):
+        for tally in track(in_order(compare, batches), "Simulating", len(batches)):
             total.extend(tally)
         return total

@@ -11,13 +11,12 @@ from pipeline.core.errors import InputError, one_line
 from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays, Batch, Sample, Source
-from pipeline.core.sqnr import ErrorSums
+from pipeline.core.sqnr import ErrorSums, decibels
 from pipeline.core.wording import listed
 from pipeline.execution.shapes import feeds_at
 from pipeline.tasks.detection.detect import Detect
 from pipeline.tasks.reading import read_batch, screen, screen_reference
 from pipeline.tasks.task import Task
-from pipeline.verify.figures import decibels
 from pipeline.verify.findings import Check, checked
 from pipeline.verify.measure.output_error import ErrorTable, PartKey
 from pipeline.verify.measure.tally import reading_errors
@@ -144,23 +143,21 @@ class ShapeTrial:
 def _shapes_to_try(profiles: Sequence[Profile], own: Mapping[str, Shape]) -> Iterator[dict[str, Shape]]:
     """Yields each profile's smallest and largest shapes, and its usual ones with two rows."""
     for profile in profiles:
-        dynamic = {
-            name: bounds for name, bounds in profile.items() if name in own and len(bounds.max) == len(own[name])
-        }
-        batched = [
-            name
-            for name, bounds in dynamic.items()
-            if bounds.max and bounds.min[0] <= 2 <= bounds.max[0] != bounds.min[0]
-        ]
-        yield {**own, **{name: bounds.min for name, bounds in dynamic.items()}}
-        yield {
-            **own,
-            **{name: bounds.opt for name, bounds in dynamic.items()},
-            **{name: (2, *dynamic[name].opt[1:]) for name in batched},
-        }
-        largest = {name: bounds.max for name, bounds in dynamic.items()}
-        excess = max(math.ceil(sum(map(math.prod, largest.values())) / MOST_VALUES), 1)
-        yield {**own, **largest, **{name: (max(largest[name][0] // excess, 2), *largest[name][1:]) for name in batched}}
+        smallest, usual, largest, batched = dict(own), dict(own), dict(own), []
+        values = 0
+        for name, bounds in profile.items():
+            if name not in own or len(bounds.max) != len(own[name]):
+                continue
+            smallest[name], usual[name], largest[name] = bounds.min, bounds.opt, bounds.max
+            values += math.prod(bounds.max)
+            has_a_range = bool(bounds.max) and bounds.min[0] < bounds.max[0]
+            if has_a_range and bounds.min[0] <= 2 <= bounds.max[0]:
+                batched.append(name)
+        excess = max(math.ceil(values / MOST_VALUES), 1)
+        for name in batched:
+            usual[name] = (2, *usual[name][1:])
+            largest[name] = (max(largest[name][0] // excess, 2), *largest[name][1:])
+        yield from (smallest, usual, largest)
 
 
 def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:

@@ -16,13 +16,13 @@ from pipeline.core.errors import InputError
 from pipeline.core.graph.operators import WEIGHTED_OPS
 from pipeline.core.output_folder import SAMPLES_PAGE
 from pipeline.core.plan import NodePlan, Plan, Sensitivity
-from pipeline.core.sqnr import to_decibels
+from pipeline.core.sqnr import decibels, to_decibels
 from pipeline.core.stats import Stats, pooled
 from pipeline.core.wording import counted, milliseconds, printable
 from pipeline.data.images import read_image
 from pipeline.tasks.images import THUMBNAIL_SIDE
 from pipeline.verify.engine.audit import NodeAudit
-from pipeline.verify.figures import QUOTED_COMMAND, decibels, figure
+from pipeline.verify.figures import QUOTED_COMMAND, figure
 from pipeline.verify.report import charts
 from pipeline.verify.report.schema import BASES, EVIDENCE, RELATIVE_BASES, Report
 

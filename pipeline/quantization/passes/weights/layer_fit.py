@@ -5,7 +5,6 @@ Each layer is fitted on its own, so that any of them can fall back to float with
 
 import math
 from collections.abc import Container
-from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,15 +13,13 @@ from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.nodes import attribute
 from pipeline.core.plan import Sensitivity
 from pipeline.qdq.grid import Grid
-from pipeline.quantization.float_pass import Im2colSamples
+from pipeline.quantization.float_pass import Im2colSamples, split_batches
 from pipeline.quantization.passes.weights.gptq import round_compensating
 
-CHECK_EVERY = 5  # every fifth batch is held out, to tell whether a step helps: the usual 80/20 split
 # Longer dot products are rounded in independent blocks. Three times the width gains 0.1 dB, in twice the time.
 WIDEST = 1536
-FOLDS = 2
 DAMPING = 0.01  # GPTQ's default
-BATCHES_AT_A_TIME = 8  # bounds memory
+VALUES_AT_A_TIME = 1 << 22  # bounds memory. Fewer would leave the Hessian's GEMM too narrow to be quick
 
 
 @dataclass(frozen=True)
@@ -35,42 +32,49 @@ class LayerFit:
 
 def fit_layer(
     samples: Im2colSamples, data_grid: Grid, weight_grid: Grid, techniques: Container[str]
-) -> tuple[list[LayerFit], Sensitivity]:
-    """Returns the fit with the least error on held-out samples, then the same without each fold, and the noise left."""
-    layer, batches = samples.layer, list(range(samples.batch_count))
+) -> tuple[LayerFit, Sensitivity]:
+    """Returns the fit with the least error on held-out samples, and the noise that it leaves."""
+    layer = samples.layer
     weight, grid = np.ascontiguousarray(layer.matrix()), _by_output(layer, weight_grid)
-    held_out = batches[CHECK_EVERY - 1 :: CHECK_EVERY] or batches[-1:]
-    training = [index for index in batches if index not in held_out]
+    training, held_out = split_batches(samples.batch_count)
     corrects_bias = "bias" in techniques and layer.bias_port is not None
     moments = _moments(samples, training, data_grid, "rounding" in techniques)
     nearest = grid.rounded(weight)
-    options: list[tuple[np.ndarray, np.ndarray | None]] = [(nearest, None)]
-    if moments[0].count:
-        if corrects_bias:
-            options.append((nearest, moments[0].bias_shift(weight, nearest)))
-        if "rounding" in techniques:
-            compensated = moments[0].round(weight, grid, corrects_bias)
-            options.append((compensated, None))
-            if corrects_bias:
-                options.append((compensated, moments[0].bias_shift(weight, compensated)))
+    roundings = [nearest]
+    if moments.count and "rounding" in techniques:
+        roundings.append(moments.round(weight, grid, corrects_bias))
+    options: list[tuple[np.ndarray, np.ndarray | None]] = []
+    for rounded in roundings:
+        options.append((rounded, None))
+        if moments.count and corrects_bias:
+            options.append((rounded, moments.bias_shift(weight, rounded)))
     check = _HeldOutError(weight, samples.read(held_out), data_grid)
     errors = [check.error(*option) for option in options]
     rounded, shift = options[int(np.argmin(errors))]
+    return _as_fit(layer, None if rounded is nearest else rounded, shift), check.sensitivity(rounded, min(errors))
 
-    def as_fit(own: np.ndarray, seen: _Moments) -> LayerFit:
-        own_shift = None if shift is None else seen.bias_shift(weight, own)
-        return LayerFit(
-            None if own is nearest else layer.from_matrix(own),
-            None if own_shift is None else own_shift.reshape(-1) * attribute(layer.node, "alpha", 1.0),
-        )
 
-    fits = [as_fit(rounded, moments[0])]
-    for fold in moments[1:]:
-        if fold.count:
-            fits.append(as_fit(nearest if rounded is nearest else fold.round(weight, grid, corrects_bias), fold))
-        else:
-            fits.append(LayerFit())
-    return fits, check.sensitivity(rounded, min(errors))
+def refit_layer(
+    samples: Im2colSamples, data_grid: Grid, weight_grid: Grid, techniques: Container[str], batches: list[int]
+) -> LayerFit:
+    """Returns the fit on these batches alone, by the techniques that `fit_layer` found to help."""
+    layer = samples.layer
+    weight, grid = np.ascontiguousarray(layer.matrix()), _by_output(layer, weight_grid)
+    moments = _moments(samples, batches, data_grid, "rounding" in techniques)
+    compensated = shift = None
+    if moments.count and "rounding" in techniques:
+        compensated = moments.round(weight, grid, "bias" in techniques)
+    if moments.count and "bias" in techniques:
+        shift = moments.bias_shift(weight, grid.rounded(weight) if compensated is None else compensated)
+    return _as_fit(layer, compensated, shift)
+
+
+def _as_fit(layer: Layer, matrix: np.ndarray | None, shift: np.ndarray | None) -> LayerFit:
+    if matrix is not None:
+        matrix = layer.from_matrix(matrix)
+    if shift is not None:
+        shift = shift.reshape(-1) * attribute(layer.node, "alpha", 1.0)
+    return LayerFit(matrix, shift)
 
 
 def _by_output(layer: Layer, grid: Grid) -> Grid:
@@ -97,13 +101,6 @@ class _Moments:
         for rows, gram in self.grams:
             gram += _gram(codes[:, rows])
 
-    def subtract(self, other: "_Moments") -> None:
-        self.count -= other.count
-        self.codes -= other.codes
-        self.floats -= other.floats
-        for (_, gram), (_, theirs) in zip(self.grams, other.grams, strict=True):
-            gram -= theirs
-
     def round(self, weight: np.ndarray, grid: Grid, centred: bool) -> np.ndarray:
         """Returns the weight rounded by GPTQ, and uses up the Hessian. `centred` leaves the mean error to the bias."""
         rounded = []
@@ -128,19 +125,16 @@ class _Moments:
         return ((weight @ self.floats - rounded @ (self.codes * self.scale)) / self.count).astype(np.float32)
 
 
-def _moments(samples: Im2colSamples, training: list[int], grid: Grid, with_hessian: bool) -> list[_Moments]:
-    """Returns the moments of all training batches, of the odd ones and of the even ones, from one pass over them."""
-    groups, depth = samples.layer.groups, samples.layer.depth
-    blocks = _blocks(depth) if with_hessian else []
-    grams = [(rows, np.zeros((groups, *[rows.stop - rows.start] * 2), np.float32)) for rows in blocks]
-    total, folds = _Moments(grid.scale, 0, np.zeros((groups, depth, 1)), np.zeros((groups, depth, 1)), grams), []
-    for fold in range(FOLDS):
-        others = [index for index in training if index % FOLDS != fold]
-        for start in range(0, len(others), BATCHES_AT_A_TIME):
-            total.add(samples.read(others[start : start + BATCHES_AT_A_TIME]), grid)
-        folds.append(deepcopy(total))
-    folds[1].subtract(folds[0])
-    return [total, *folds]
+def _moments(samples: Im2colSamples, batches: list[int], grid: Grid, with_hessian: bool) -> _Moments:
+    groups, depth, grams = samples.layer.groups, samples.layer.depth, []
+    for rows in _blocks(depth) if with_hessian else []:
+        width = rows.stop - rows.start
+        grams.append((rows, np.zeros((groups, width, width), np.float32)))
+    total = _Moments(grid.scale, 0, np.zeros((groups, depth, 1)), np.zeros((groups, depth, 1)), grams)
+    at_a_time = max(VALUES_AT_A_TIME // max(samples.read([0]).size, 1), 1)
+    for start in range(0, len(batches), at_a_time):
+        total.add(samples.read(batches[start : start + at_a_time]), grid)
+    return total
 
 
 def _blocks(depth: int) -> list[slice]:

@@ -1,7 +1,7 @@
 """The passes that fit each quantized layer's weights and bias, and measure the noise that is left."""
 
-from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
 
@@ -22,11 +22,12 @@ from pipeline.qdq.grid import Grid
 from pipeline.qdq.offsets import OffsetRoutes
 from pipeline.qdq.placement.quantizers import layers_of
 from pipeline.qdq.write.qdq_writer import write_qdq
-from pipeline.quantization.float_pass import FloatPass, Im2colSamples
-from pipeline.quantization.passes.weights.layer_fit import FOLDS, fit_layer
+from pipeline.quantization.float_pass import FloatPass, Im2colSamples, split_batches
+from pipeline.quantization.passes.weights.layer_fit import fit_layer, refit_layer
 from pipeline.quantization.state import Pass, QuantizationState
 
 IM2COL_RANGE = 8  # times the threshold, by judgement: an outlier beyond it must not decide a layer's fit
+FOLDS = 2
 LAYER_FIT = "layer fit"
 COMPARED_SAMPLES = 2  # the figure is only shown, and each sample gives thousands of values a layer
 
@@ -40,35 +41,35 @@ class _FitJob:
     weight_grid: Grid
     limit: float
     techniques: list[str]
+    fold: int | None = None  # the batches of this fold are left out
 
     def key(self) -> list[object]:
-        grids = [
-            [grid.scheme, hash_arrays({"scale": np.asarray(grid.scale), "zero": np.asarray(grid.zero)})]
-            for grid in (self.data_grid, self.weight_grid)
-        ]
-        return [self.layer.name, grids, self.limit, self.techniques]
+        key: list[object] = [self.layer.name, self.limit, self.techniques, self.fold]
+        for grid in (self.data_grid, self.weight_grid):
+            key += [grid.scheme, hash_arrays({"scale": np.asarray(grid.scale), "zero": np.asarray(grid.zero)})]
+        return key
 
     def run(self, samples: Im2colSamples) -> Measurement:
-        """Returns the layer's noise, and the arrays of each fit under its number."""
-        fits, sensitivity = fit_layer(samples, self.data_grid, self.weight_grid, self.techniques)
-        arrays: Arrays = {}
-        for number, fit in enumerate(fits):
-            fitted = Fitted()
-            if fit.weight is not None:
-                fitted.set_weight(self.layer.name, self.weight_grid, fit.weight)
-            if fit.bias_shift is not None:
-                fitted.set_bias_shift(self.layer.name, fit.bias_shift)
-            arrays.update((f"{number}:{name}", array) for name, array in fitted.arrays.items())
+        """Returns the layer's fitted arrays and, except for a fold, its noise."""
+        noise, fitted = None, Fitted()
+        if self.fold is None:
+            fit, sensitivity = fit_layer(samples, self.data_grid, self.weight_grid, self.techniques)
+            noise = sensitivity.model_dump()
+        else:
+            training, _ = split_batches(samples.batch_count)
+            others = [index for index in training if index % FOLDS != self.fold]
+            fit = refit_layer(samples, self.data_grid, self.weight_grid, self.techniques, others)
+        if fit.weight is not None:
+            fitted.set_weight(self.layer.name, self.weight_grid, fit.weight)
+        if fit.bias_shift is not None:
+            fitted.set_bias_shift(self.layer.name, fit.bias_shift)
         release_mapped_pages()
-        return Measurement(sensitivity.model_dump(), arrays)
+        return Measurement(noise, fitted.arrays)
 
 
 @dataclass(frozen=True)
 class WeightFitting(Pass):
-    """Fits rounding and bias, which share one set of im2col samples, and records each layer's own noise.
-
-    It fits twice more, on the odd and on the even batches, so that the budget is judged on samples new to the weights.
-    """
+    """Fits rounding and bias, which share one set of im2col samples, and records each layer's own noise."""
 
     needs = ("scales",)
     gives = ("weights",)
@@ -83,31 +84,34 @@ class WeightFitting(Pass):
 
 def fit_weights(state: QuantizationState, without: Container[str]) -> None:
     """Fits every quantized layer to the plan's scales, in place of any earlier fit."""
-    plan, evaluator, float_pass = state.plan, state.evaluator, state.observed.float_pass
-    assert float_pass is not None
-    evaluator.free_memory()
     techniques = [name for name in WeightFitting.part_switches if name not in without]
-    jobs = {job.layer.name: job for job in _jobs(state, techniques)}
-    inputs = [evaluator.key, state.observed.model.digest, len(float_pass.sampler.source)]
-    keys = {name: [inputs, job.key()] for name, job in jobs.items()}
-    results = {name: known for name in jobs if (known := evaluator.memo.load(LAYER_FIT, keys[name]))}
-    missing = {name: job for name, job in jobs.items() if name not in results}
-    for name, result in track(_fits(float_pass, state.observed.divisors, missing), "Fitting weights", len(missing)):
-        evaluator.memo.store(LAYER_FIT, keys[name], result)
-        results[name] = result
-    state.fitted = state.fitted.with_weights_of(Fitted())
-    fits = [state.fitted, *(Fitted() for _ in range(FOLDS))]
-    for name in jobs:
-        earlier = (
-            plan.sensitivity[name].model_dump(include={"accumulated", "confirmed"}) if name in plan.sensitivity else {}
-        )
-        plan.sensitivity[name] = Sensitivity.model_validate(results[name].value | earlier)
-        for key, array in results[name].arrays.items():
-            number, _, part = key.partition(":")
-            fits[int(number)].arrays[part] = array
-    if techniques and evaluator.data.batch_count > 1:
-        state.fold_fits = fits[1:]
-    release_memory()
+    state.fitted, sensitivities = state.fitted.with_weights_of(Fitted()), state.plan.sensitivity
+    for name, result in _results(state, _jobs(state, techniques)).items():
+        earlier = {}
+        if name in sensitivities:
+            earlier = sensitivities[name].model_dump(include={"accumulated", "confirmed"})
+        sensitivities[name] = Sensitivity.model_validate(result.value | earlier)
+        state.fitted.arrays.update(result.arrays)
+    if state.fold_fits:
+        fit_folds(state)
+
+
+def fit_folds(state: QuantizationState) -> None:
+    """Fits twice more, without the even and without the odd batches, so that every sample is new to one fit."""
+    jobs = []
+    for job in _jobs(state, []):
+        if state.fitted.has_weight(job.layer.name):
+            job.techniques.append("rounding")
+        if state.fitted.bias_shift(job.layer.name) is not None:
+            job.techniques.append("bias")
+        if job.techniques:
+            jobs.append(job)
+    state.fold_fits = []
+    for fold in range(FOLDS if jobs else 0):
+        fitted = Fitted()
+        for result in _results(state, [replace(job, fold=fold) for job in jobs]).values():
+            fitted.arrays.update(result.arrays)
+        state.fold_fits.append(fitted)
 
 
 def _jobs(state: QuantizationState, techniques: list[str]) -> Iterator[_FitJob]:
@@ -120,7 +124,24 @@ def _jobs(state: QuantizationState, techniques: list[str]) -> Iterator[_FitJob]:
             # Trained weights already fit their scales, and shared ones serve other inputs too.
             is_fixed = quantizer.method == "trained" or len(users[name]) > 1
             grid, limit = Grid.of(quantizer, layer.weight.ndim), IM2COL_RANGE * data_grid.threshold
-            yield _FitJob(layer, data_grid, grid, limit, [] if is_fixed else techniques)
+            yield _FitJob(layer, data_grid, grid, limit, [] if is_fixed else list(techniques))
+
+
+def _results(state: QuantizationState, wanted: Iterable[_FitJob]) -> dict[str, Measurement]:
+    """Returns each layer's fit, in the jobs' order."""
+    evaluator, float_pass = state.evaluator, state.observed.float_pass
+    assert float_pass is not None
+    evaluator.free_memory()
+    jobs = {job.layer.name: job for job in wanted}
+    inputs = [evaluator.key, state.observed.model.digest, len(float_pass.sampler.source)]
+
+    def fit(names: list[str]) -> Iterable[tuple[str, Measurement]]:
+        missing = {name: jobs[name] for name in names}
+        return track(_fits(float_pass, state.observed.divisors, missing), "Fitting weights", len(names))
+
+    results = evaluator.memo.many(LAYER_FIT, {name: [inputs, job.key()] for name, job in jobs.items()}, fit)
+    release_memory()
+    return results
 
 
 def _fits(float_pass: FloatPass, divisors: Arrays, jobs: dict[str, _FitJob]) -> Iterator[tuple[str, Measurement]]:
