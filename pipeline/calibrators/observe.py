@@ -77,7 +77,8 @@ class TensorObserver:
     def __init__(self, channel_axis: int | None = None) -> None:
         self._channel_axis, self._lock = channel_axis, threading.Lock()
         self._counted: list[tuple[np.ndarray, np.ndarray]] = []  # occupied bins, and their counts
-        self._waiting: list[np.ndarray] = []  # the bins of small arrays, which are counted together
+        # Small arrays are observed together. They wait as [value, channel], by their number of channels.
+        self._waiting: dict[int, list[np.ndarray]] = {}
         self._waiting_size = 0
         self._range: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -91,19 +92,20 @@ class TensorObserver:
             self._widen(*_extremes(planes, self._channel_axis))
             self._count(_sampled_histogram(values, planes))
             return
-        self._widen(*_extremes(values, self._channel_axis))
         if values.size >= CHUNK:
-            self._count(_histogram(bins_of(values)))
+            self._observe(values, self._channel_axis)
             return
+        last = values[..., None] if self._channel_axis is None else values.swapaxes(self._channel_axis, -1)
+        channels = last.shape[-1]
         with self._lock:
-            self._waiting.append(bins_of(values).copy())
+            self._waiting.setdefault(channels, []).append(last.copy().reshape(-1, channels))
             self._waiting_size += values.size + ARRAY_OVERHEAD
         if self._waiting_size >= CHUNK:
-            self._count_waiting()
+            self._observe_waiting()
 
     def result(self) -> TensorStats:
         """Returns the statistics so far. A channel with no finite value gets the range 0..0."""
-        self._count_waiting()
+        self._observe_waiting()
         low, high = self._range or np.zeros((2, 1), np.float32)
         any_finite = low <= high
         return TensorStats(*summed_counts(self._counted), np.where(any_finite, low, 0), np.where(any_finite, high, 0))
@@ -114,11 +116,15 @@ class TensorObserver:
                 low, high = joint_range([(low, high), self._range])
             self._range = low, high
 
-    def _count_waiting(self) -> None:
+    def _observe(self, values: np.ndarray, channel_axis: int | None) -> None:
+        self._widen(*_extremes(values, channel_axis))
+        self._count(_histogram(bins_of(values)))
+
+    def _observe_waiting(self) -> None:
         with self._lock:
-            ready, self._waiting, self._waiting_size = self._waiting, [], 0
-        if ready:
-            self._count(_histogram(np.concatenate(ready)))
+            ready, self._waiting, self._waiting_size = self._waiting, {}, 0
+        for arrays in ready.values():
+            self._observe(np.concatenate(arrays), 1)
 
     def _count(self, histogram: np.ndarray) -> None:
         bins = np.flatnonzero(histogram != 0)

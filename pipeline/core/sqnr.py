@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 MAX_DB = 200.0  # replaces infinity, which JSON lacks; chosen well above float32's precision of about 144 dB
-CHUNK = 1 << 16  # values converted to float64 at a time; chosen so that they (512 KiB) stay in the CPU's cache
+CHUNK = 1 << 16  # values compared at a time; chosen so that they stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ErrorSums:
         chunks = np.nditer(
             [reference, candidate],
             ["external_loop", "buffered", "zerosize_ok"],
-            op_dtypes=[np.float64] * 2,
+            op_dtypes=[np.result_type(reference, candidate, np.float32)] * 2,
             casting="unsafe",
             buffersize=CHUNK,
         )
@@ -91,21 +91,14 @@ def decibels(value: float) -> str:
 
 
 def _of_chunk(reference: np.ndarray, candidate: np.ndarray) -> ErrorSums:
-    error = candidate - reference
-    max_abs = _amax(error)
-    if not math.isfinite(max_abs):
-        usable = np.isfinite(error)
+    import cv2  # its norms sum in float64 without a copy, at five times NumPy's speed. Not every command loads it
+
+    noise, max_abs = cv2.norm(reference, candidate, cv2.NORM_L2SQR), cv2.norm(reference, candidate, cv2.NORM_INF)
+    if math.isnan(noise) or math.isinf(max_abs):
+        usable = np.isfinite(candidate - reference)
         non_finite = bool((np.isfinite(reference) & ~usable).any())
-        return replace(_of_chunk(reference[usable], candidate[usable]), non_finite=non_finite)
-    return ErrorSums(
-        _dot(reference, reference), _dot(error, error), _dot(reference, candidate), max_abs, _amax(reference)
-    )
-
-
-def _dot(first: np.ndarray, second: np.ndarray) -> float:
-    """Returns the dot product by einsum, which unlike BLAS gives the same bits with any number of threads."""
-    return float(np.einsum("i,i", first, second))
-
-
-def _amax(values: np.ndarray) -> float:
-    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+        sums = _of_chunk(reference[usable], candidate[usable]) if usable.any() else ErrorSums()
+        return replace(sums, non_finite=non_finite)
+    signal = cv2.norm(reference, cv2.NORM_L2SQR)
+    dot_product = (signal + cv2.norm(candidate, cv2.NORM_L2SQR) - noise) / 2
+    return ErrorSums(signal, noise, dot_product, max_abs, cv2.norm(reference, cv2.NORM_INF))

@@ -30,9 +30,10 @@ from pipeline.tasks.recognition.decide import task_for
 from pipeline.tasks.task import Task
 from pipeline.verify.measure.judge import Judge, Judgement
 
-# Threshold probes run on as many samples as cost this many multiply-adds, within the bounds. All three are chosen to
-# bound the time: a nano detector gets the fewest samples, and only small models get more.
+# Threshold probes run on as many samples as cost this many multiply-adds, within the bounds. All are chosen to bound
+# the time: a nano detector gets 12 samples, and only small models get more.
 PROBE_MACS, FEWEST_PROBE_SAMPLES, MOST_PROBE_SAMPLES = 4e9, 12, 64
+LARGE_MODEL_MACS, LARGE_MODEL_SAMPLES = 1.5e10, 8  # its tensors hold as many values on fewer samples
 # From this many multiply-adds a layer, integer GEMMs save more than their further nodes cost. Measured roughly.
 INTEGER_MACS = 5e6
 TRIAL = "trial"  # what summaries call a simulation that was reused
@@ -65,7 +66,10 @@ class Evaluator:
     @property
     def probe_samples(self) -> int:
         """How many samples a quick trial runs."""
-        return int(np.clip(PROBE_MACS / max(sum(self.macs.values()), 1), FEWEST_PROBE_SAMPLES, MOST_PROBE_SAMPLES))
+        macs = max(sum(self.macs.values()), 1)
+        if macs > LARGE_MODEL_MACS:
+            return LARGE_MODEL_SAMPLES
+        return int(np.clip(PROBE_MACS / macs, FEWEST_PROBE_SAMPLES, MOST_PROBE_SAMPLES))
 
     @cached_property
     def probe_judge(self) -> Judge:

@@ -24,7 +24,7 @@ from pipeline.verify.measure.evaluation import Evaluation
 from pipeline.verify.verification import Verification
 
 # Chosen: the same nodes get the same values, so a few samples show whether the two graphs are one computation.
-COMPARED_SAMPLES = 16
+COMPARED_SAMPLES = 8
 LEAST_SQNR = 40.0  # chosen: room for a last bit of FP16 in a copied node
 
 

@@ -11,12 +11,12 @@ from tests.quantizing import Job, sqnr
 
 
 def test_a_plan_with_much_room_is_judged_on_few_samples_and_a_close_one_on_all_unseen(tmp_path):
-    job = Job(small_cnn(), tmp_path, count=200)
+    job = Job(small_cnn(), tmp_path, count=240)
     roomy = job.quantize("roomy", min_retention=0.9).plan.search
     assert roomy.met and roomy.samples == 64
     close = job.quantize("close", min_retention=1 - 1.2 * (1 - roomy.reached)).plan.search
     fitted_on = 128 - 128 // 5
-    assert close.met and close.samples == 200 - fitted_on
+    assert close.met and close.samples == 240 - fitted_on
 
 
 def test_weights_that_learn_few_samples_by_heart_do_not_meet_the_budget_by_that(tmp_path):

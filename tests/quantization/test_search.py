@@ -101,6 +101,7 @@ def test_a_layer_that_the_budget_does_not_need_stays_quantized(tmp_path, monkeyp
     """A cheap layer is picked first for its error per cost, and only the costly one that follows was needed."""
     if overshoots:
         monkeypatch.setattr(fallback, "LEAST_STEP", 0.93)
+        monkeypatch.setattr(fallback, "LEAST_TIME_SAVED", 1e-6)
     net = Net()
     x = net.block(net.input(), k=1)
     for name, kernel, shift in (("cheap", 1, 22), ("costly", 7, 60)):

@@ -230,7 +230,7 @@ def test_a_plan_for_8_6_is_written_as_8_6_reads_it(tmp_path, rtx, opset):
 def test_for_8_6_a_layer_that_the_plan_moves_to_fp16_is_simulated_again(tmp_path, no_gpu):
     """The file is the same, since only the plan says what runs in FP16."""
     net = Net()
-    net.output(net.op("Sin", net.op("Add", net.block(net.block(net.input())), net.const(2000), name="shift")))
+    net.output(net.op("Sin", net.op("Add", net.block(net.block(net.input())), net.const(9000), name="shift")))
     job, options = Job(net, tmp_path), {"gpu": "rtx3090", "trt_version": "8.6", "precision": "int8"}
     exact = run(job, fp32=["shift", "Sin"], **options)
     written = (exact.folder / "model.int8.onnx").read_bytes()

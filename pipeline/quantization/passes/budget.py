@@ -18,6 +18,8 @@ MOST_MARGIN = 0.15  # of the allowed loss; by judgement, so that few samples don
 STANDARD_ERRORS, ROOM_SHARE, ROOM_DB = 3, 0.7, 3.0
 FIRST_SAMPLES = 16  # they show early that a plan has no room
 ENOUGH_SAMPLES = 64  # a fault that harms one sample in twenty then goes unseen once in 25 times
+# By judgement: the search wants so many samples, and seen ones make up the number while this share is unseen.
+WANTED_SAMPLES, LEAST_UNSEEN = 128, 2 / 3
 MET = "the budget is met"
 
 
@@ -49,12 +51,12 @@ class BudgetCheck(Pass):
         assert state.observed.float_pass is not None
         sampler = state.observed.float_pass.sampler
         unseen, ordered = sampler.unseen_count, sampler.unseen_first
-        state.judged_data = ordered.subset(range(min(max(unseen, ENOUGH_SAMPLES), len(ordered))))
+        state.judged_data = ordered.subset(range(min(max(unseen, WANTED_SAMPLES), len(ordered))))
         simulation = state.simulation(state.plan)
         if self._has_room(simulation(FIRST_SAMPLES), unseen) and self._has_room(simulation(ENOUGH_SAMPLES), unseen):
             return simulation(ENOUGH_SAMPLES)
-        if unseen >= ENOUGH_SAMPLES:
-            return simulation(unseen)
+        if unseen >= LEAST_UNSEEN * len(state.judged_data):
+            return simulation(len(state.judged_data))
         del simulation
         state.judged_data = state.evaluator.data.spread(len(ordered))
         fit_folds(state)

@@ -25,7 +25,7 @@ from pipeline.quantization.state import Pass, QuantizationState
 # By judgement: FP16 alone may use this share of the budget, and an error of the second size is never worth FP32.
 BUDGET_SHARE, NEGLIGIBLE_LOSS = 1 / 4, 1e-4
 # By judgement: the range is first measured on these samples, and a tensor is taken to grow at least so much on all.
-FIRST_SAMPLES, LEAST_GROWTH = 16, 2.0
+FIRST_SAMPLES, LEAST_GROWTH = 8, 2.0
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,7 @@ from pipeline.quantization.state import Pass, Products, QuantizationState
 
 ONE = np.ones((), np.float32)
 STATISTICS = "calibration pass"
-# All are set by judgement.
-HISTOGRAM_SAMPLES = 32  # the bulk of a histogram needs no more, and its tail comes from the ranges of all samples
+# Both are set by judgement.
 LEAST_GAIN = 0.9  # of the noise; a smaller gain is within the error of predicting or measuring it
 QUIET_CHANNEL = 1 / 4  # of the median amax: a channel that was quiet in calibration may not stay so
 
@@ -66,8 +65,8 @@ class RescalingPass(Pass):
         techniques = ", ".join(dict.fromkeys(each.technique for each in found))
         log.info("Per-channel factors (%s) in %d places leave %.0f%% of the error", techniques, len(found), left)
         if errors[1] < self.least_gain * errors[0]:
-            if not is_exact:
-                few = _observed(state.evaluator, model, tensors, HISTOGRAM_SAMPLES)
+            if not is_exact:  # a few samples give the bulk of a histogram, and the ranges of all give its tail
+                few = _observed(state.evaluator, model, tensors, 2 * state.evaluator.probe_samples)
                 changed = {name: changed[name].with_histogram_of(few[name]) for name in tensors}
             state.plan.rescalings, state.fitted, state.observed = trial.plan.rescalings, trial.fitted, trial.observed
             state.observed.half_stats.update(_with_ranges_divided(before.half_stats, ratios))

@@ -23,7 +23,7 @@ RANGE_SAMPLES = 8  # a scaling mistake shows in any sample, so a few are enough
 RANGE_RATIO = 16  # about the square root of 255: well above what samples differ by, well below a missed 1/255
 # The standard deviation to expect of a trained network's first Conv, on the pixel range that it was trained with.
 USUAL_RESPONSE = (0.02, 30.0)
-ORDER_SAMPLES = 32  # each costs two more float runs
+ORDER_SAMPLES = (8, 32)  # each costs two more float runs, so the second number is tried only if swapping did no harm
 MAX_CLIPPED_SHARE = 0.01  # 100 times what a 99.99th percentile clips on its calibration data
 
 
@@ -201,8 +201,12 @@ def _channel_order(
         return
     if not val.labelled:
         return
-    runner, few = OnnxRunner(model, device=compute.device), val.spread(ORDER_SAMPLES)
-    metric = evaluate(runner, {"swapped": _Swapped(runner, axis)}, few, task)["swapped"].metric
+    runner = OnnxRunner(model, device=compute.device)
+    for count in ORDER_SAMPLES:
+        few = val.spread(count)
+        metric = evaluate(runner, {"swapped": _Swapped(runner, axis)}, few, task)["swapped"].metric
+        if metric.drop > 0:
+            break
     better = metric.drop_interval is not None and metric.drop_interval.high <= 0 and metric.drop < 0
     message = (
         f"With red and blue of input {model.inputs[0].name} swapped, the float model's {metric.name} on "

@@ -18,6 +18,7 @@ from pipeline.quantization.passes.weights.gptq import round_compensating
 
 # Longer dot products are rounded in independent blocks. Three times the width gains 0.1 dB, in twice the time.
 WIDEST = 1536
+CHECK_MACS, FEWEST_CHECKED_COLUMNS = 1 << 28, 512  # chosen: a large layer has enough outputs on fewer columns
 DAMPING = 0.01  # GPTQ's default
 VALUES_AT_A_TIME = 1 << 22  # bounds memory. Fewer would leave the Hessian's GEMM too narrow to be quick
 
@@ -151,7 +152,9 @@ class _HeldOutError:
     """Output error on samples that the fit has not seen."""
 
     def __init__(self, weight: np.ndarray, floats: np.ndarray, grid: Grid) -> None:
-        self.weight, self.floats, self.quantized = weight, floats, grid.rounded(floats)
+        most_columns = max(CHECK_MACS // weight.size, FEWEST_CHECKED_COLUMNS)
+        floats = np.ascontiguousarray(floats[..., :: max(floats.shape[2] // most_columns, 1)])
+        self.weight, self.quantized = weight, grid.rounded(floats)
         self.wanted = weight @ floats
         spread = self.wanted.var(2, keepdims=True, dtype=np.float64)
         self.signal = float(spread.mean()) or float(np.square(self.wanted, dtype=np.float64).mean()) or 1.0
@@ -163,11 +166,12 @@ class _HeldOutError:
         return self._noise(self._outputs[id(rounded)] + (0 if shift is None else shift))
 
     def sensitivity(self, rounded: np.ndarray, alone: float) -> Sensitivity:
-        from_weights = (rounded - self.weight) @ self.floats
+        with_float_weights = self.weight @ self.quantized
+        from_weights = self._outputs[id(rounded)] - with_float_weights
         from_weights -= from_weights.mean(2, keepdims=True) if from_weights.shape[2] > 1 else 0
         return Sensitivity(
             weights=self._noise(self.wanted + from_weights),
-            activations=self._noise(self.weight @ self.quantized),
+            activations=self._noise(with_float_weights),
             alone=alone,
         )
 
