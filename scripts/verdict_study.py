@@ -24,7 +24,7 @@ from pipeline.core.recipe_file import make_recipe
 from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Arrays, Batch, Sample, Source
-from pipeline.data.recording import RecordedRunner
+from pipeline.data.array_cache import CachedRunner
 from pipeline.data.sources import open_source
 from pipeline.demo.dataset import write_demo
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
@@ -141,7 +141,7 @@ def detectors(work: Path, samples: int) -> list[Pool]:
     float_path, data = write_demo(work / "demo", val=samples)
     quantize(float_path, calib=data, out=work / "int8", effort="fast")
     runner, source, task = opened(float_path, data)
-    reference, int8 = RecordedRunner(runner), RecordedRunner(simulation(work / "int8" / "model.int8.onnx"))
+    reference, int8 = CachedRunner(runner), CachedRunner(simulation(work / "int8" / "model.int8.onnx"))
 
     def tallies(factor: float) -> list[Tally]:
         def infer(feed: Arrays) -> Arrays:

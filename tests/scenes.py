@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.core.options import TaskHints
 from pipeline.core.recipe import Recipe
 from pipeline.core.samples import Batch, Geometry, Instance, Sample, Source
-from pipeline.data.recording import RecordedRunner
+from pipeline.data.array_cache import CachedRunner
 from pipeline.tasks.detection.layouts.yolo import DenseHead
 from pipeline.tasks.recognition.decide import recognize_task, task_for
 from pipeline.verify.measure.compare import evaluate
@@ -236,4 +236,4 @@ FAULTS = [squeeze_scores, lose_class, shift_boxes, zero_scores, swap_classes, in
 
 
 def judge_for(model, reference, source):
-    return Judge(model, RecordedRunner(reference), source, task_for(model, reference, source, HINTS))
+    return Judge(model, CachedRunner(reference), source, task_for(model, reference, source, HINTS))

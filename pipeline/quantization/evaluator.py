@@ -15,13 +15,13 @@ from pipeline.core.graph.traversal import before_plugins
 from pipeline.core.memory import release_memory
 from pipeline.core.options import Compute, TaskHints
 from pipeline.core.plan import Plan
-from pipeline.core.runtime.memo import Measurement, Memo
+from pipeline.core.runtime.memo import CacheEntry, Memo
 from pipeline.core.runtime.parallel import over_cluster
 from pipeline.core.runtime.progress import track
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.samples import Source
-from pipeline.data.recording import RecordedRunner
+from pipeline.data.array_cache import CachedRunner
 from pipeline.qdq.fitted import Fitted
 from pipeline.qdq.write.render import as_computed, render
 from pipeline.quantization.simulator import FloatActivations, Simulator
@@ -77,9 +77,9 @@ class Evaluator:
         return self.judge_on(self.data.spread(self.probe_samples))
 
     @cached_property
-    def reference(self) -> RecordedRunner:
+    def reference(self) -> CachedRunner:
         """The float model's judged outputs, which are computed once."""
-        return RecordedRunner(OnnxRunner(self.simulator.judged_part(self.source), device=self.compute.device))
+        return CachedRunner(OnnxRunner(self.simulator.judged_part(self.source), device=self.compute.device))
 
     @cached_property
     def key(self) -> str:
@@ -163,10 +163,10 @@ class Trials(Generic[T]):
     def run(self, items: Sequence[T], label: str) -> list[Any]:
         """Returns each item's result, as JSON values."""
 
-        def measure(missing: list[T]) -> Iterator[tuple[T, Measurement]]:
+        def measure(missing: list[T]) -> Iterator[tuple[T, CacheEntry]]:
             running = over_cluster(self._trial, missing, self.compute.scheduler if len(missing) > 1 else None)
             for item, result in zip(missing, track(running, label, len(missing)), strict=True):
-                yield item, Measurement(result, {})
+                yield item, CacheEntry(result, {})
 
         results = self.memo.many(TRIAL, {item: [self.reads, item] for item in items}, measure)
         return [results[item].value for item in items]

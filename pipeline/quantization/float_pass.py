@@ -17,7 +17,7 @@ from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.progress import track
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Arrays, Batch, Source
-from pipeline.data.recording import RecordedRunner, Recording
+from pipeline.data.array_cache import ArrayCache, CachedRunner
 
 # All are chosen to bound time and memory. A Hessian needs several im2col columns for each weight of a filter.
 LEAST_SAMPLES, MOST_SAMPLES = 48, 128
@@ -33,7 +33,7 @@ class Im2colSamples:
     """One layer's sampled input, by batch."""
 
     layer: Layer
-    recording: Recording
+    cache: ArrayCache
     batch_count: int
     divisors: np.ndarray | None = None  # of the input channels, where they are equalized
     limit: float = math.inf  # larger magnitudes are clipped
@@ -41,7 +41,7 @@ class Im2colSamples:
     def read(self, batches: Sequence[int]) -> np.ndarray:
         """Returns these batches' samples as one [group, depth, position] array."""
         layer = self.layer
-        values = np.concatenate([self.recording.read(index, [layer.name])[layer.name] for index in batches], axis=1)
+        values = np.concatenate([self.cache.read(index, [layer.name])[layer.name] for index in batches], axis=1)
         if self.divisors is not None:
             values /= np.repeat(self.divisors, layer.kernel_volume)[:, None]
         return values.clip(-self.limit, self.limit, out=values).reshape(layer.groups, layer.depth, -1)
@@ -77,7 +77,7 @@ class Im2colSampler:
         if index is not None:
             self._sample(index, batch, arrays)
 
-    def gather(self, names: Sequence[str], make_runner: Callable[[], Runner]) -> Iterator[tuple[list[str], Recording]]:
+    def gather(self, names: Sequence[str], make_runner: Callable[[], Runner]) -> Iterator[tuple[list[str], ArrayCache]]:
         """Yields the layers' samples, a round at a time. A runner gives the inputs that calibration has not."""
         held = {layer.name for layer in self._layers}
         if ready := [name for name in names if name in held]:
@@ -90,7 +90,7 @@ class Im2colSampler:
             yield [layer.name for layer in taken], self._completed(make_runner())
 
     def _start(self, layers: list[Layer]) -> None:
-        self._layers, self._recording = layers, Recording(math.inf)
+        self._layers, self._cache = layers, ArrayCache(math.inf)
 
     def _rounds(self, layers: Sequence[Layer]) -> Iterator[list[Layer]]:
         """Splits the layers into rounds that fit the disk budget."""
@@ -107,15 +107,15 @@ class Im2colSampler:
         if taken:
             yield taken
 
-    def _completed(self, runner: Runner) -> Recording:
+    def _completed(self, runner: Runner) -> ArrayCache:
         def sample(index: int) -> None:
             batch = self.source.batch(index)
             self._sample(index, batch, runner.infer(batch.feed))
 
-        missing = [index for index in range(self.source.batch_count) if index not in self._recording]
+        missing = [index for index in range(self.source.batch_count) if index not in self._cache]
         for _ in track(in_order(sample, missing), "Sampling the layers' inputs", len(missing)):
             pass
-        return self._recording
+        return self._cache
 
     def _sample(self, index: int, batch: Batch, arrays: Arrays) -> None:
         parts = {}
@@ -128,7 +128,7 @@ class Im2colSampler:
                 random = np.random.default_rng([index, self._model.position[layer.name]])
                 positions = np.sort(random.choice(total, count, replace=False))
             parts[layer.name] = _distinct_columns(layer.im2col(data, shape, positions))
-        self._recording.keep(index, parts)
+        self._cache.keep(index, parts)
 
 
 def split_batches(count: int) -> tuple[list[int], list[int]]:
@@ -180,7 +180,7 @@ class FloatPass:
         model: Model,
         tensors: Sequence[str],
         sampler: Im2colSampler,
-        reference: RecordedRunner,
+        reference: CachedRunner,
         outputs: Sequence[str],
         compute: Compute,
     ) -> None:

@@ -13,7 +13,7 @@ from pipeline.core.graph.traversal import before_plugins, input_dependent
 from pipeline.core.options import Compute
 from pipeline.core.runtime.runner import OnnxRunner, Runner
 from pipeline.core.samples import Arrays
-from pipeline.data.recording import RECORDED_BYTES, RecordedRunner
+from pipeline.data.array_cache import CACHED_BYTES, CachedRunner
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
 from pipeline.qdq.write.integer_arithmetic import with_integer_arithmetic
 
@@ -28,10 +28,10 @@ class FloatActivations:
         for segments in SEGMENTS:
             tensors = _crossing(model, macs, segments)
             values = sum(math.prod(specs[name].static_shape or ()) for name in tensors if name in specs)
-            if 4 * values * batches <= RECORDED_BYTES / 2:
+            if 4 * values * batches <= CACHED_BYTES / 2:
                 self._tensors = tensors
                 break
-        self._runner = RecordedRunner(OnnxRunner(model.extract(self._tensors), device=compute.device))
+        self._runner = CachedRunner(OnnxRunner(model.extract(self._tensors), device=compute.device))
 
     def downstream_part(self, trial: Model) -> Model:
         """Returns the trial, with the recorded tensors that it leaves unchanged as further inputs."""
@@ -57,7 +57,7 @@ class FloatActivations:
 @dataclass(frozen=True)
 class _Resumed:
     runner: Runner
-    upstream: RecordedRunner
+    upstream: CachedRunner
     tensors: list[str]
     label: str = "trial"
 

@@ -19,7 +19,7 @@ from pipeline.core.array_file import load_arrays, load_header, write_arrays
 from pipeline.core.errors import InputError
 from pipeline.core.files import hash_file, hash_values
 from pipeline.core.output_folder import is_plain_name
-from pipeline.core.runtime.memo import Measurement, Memo
+from pipeline.core.runtime.memo import CacheEntry, Memo
 
 FORMAT, VERSION = "trt-pipeline-cache-entry", 1
 PACKAGE = Path(__file__).parents[1]
@@ -107,7 +107,7 @@ class Store(Memo):
         self._folder, self._folders, self._hash, self._reused = folders[0], folders, hasher, reused
         self._used: set[str] = set()  # the names of the entries that this command has read or written
 
-    def load(self, kind: str, key: object) -> Measurement | None:
+    def load(self, kind: str, key: object) -> CacheEntry | None:
         name = _entry_name(kind, key)
         is_from_earlier_run = name not in self._used
         result = self._fetch(name, None)
@@ -115,11 +115,11 @@ class Store(Memo):
             self._reused[kind] += 1
         return result
 
-    def restore(self, kind: str, key: object, into: Path | None = None) -> Measurement | None:
+    def restore(self, kind: str, key: object, into: Path | None = None) -> CacheEntry | None:
         """Returns a stage's stored result, if there is one, and copies its files into a folder."""
         return self._fetch(_entry_name(kind, key), into)
 
-    def store(self, kind: str, key: object, result: Measurement, files: Iterable[Path] = ()) -> None:
+    def store(self, kind: str, key: object, result: CacheEntry, files: Iterable[Path] = ()) -> None:
         self._write(_entry_name(kind, key), result, {path.name: path for path in files})
 
     def find(self, digest: str) -> Path | None:
@@ -144,7 +144,7 @@ class Store(Memo):
             if path not in kept and not path.is_dir():
                 path.unlink()
 
-    def _fetch(self, name: str, into: Path | None) -> Measurement | None:
+    def _fetch(self, name: str, into: Path | None) -> CacheEntry | None:
         for folder in self._folders:
             path = folder / "entries" / name
             try:
@@ -154,7 +154,7 @@ class Store(Memo):
             files = self._files_of(header, folder)
             if header["name"] != name or files is None:
                 continue
-            result = Measurement(header["value"], arrays)
+            result = CacheEntry(header["value"], arrays)
             if folder == self._folder:
                 self._used.add(name)
                 os.utime(path)
@@ -182,7 +182,7 @@ class Store(Memo):
             return path
         return None
 
-    def _write(self, name: str, result: Measurement, files: Mapping[str, Path]) -> None:
+    def _write(self, name: str, result: CacheEntry, files: Mapping[str, Path]) -> None:
         for part in ("entries", "files"):
             (self._folder / part).mkdir(parents=True, exist_ok=True)
         digests = {}

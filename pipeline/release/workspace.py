@@ -22,7 +22,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.files import cannot_write, check_can_be_folder, hash_file
 from pipeline.core.locations import full_path, is_inside, path_remover, recorded_path
 from pipeline.core.output_folder import ENGINES, EXPORTED, LEDGER, MANIFEST, PRIVATE, REJECTED_SUFFIX, WORK
-from pipeline.core.runtime.memo import Measurement
+from pipeline.core.runtime.memo import CacheEntry
 from pipeline.core.runtime.progress import StageTimes, log, recorded_warnings, warn_unless_reported
 from pipeline.release.acceptance import remove_stale
 from pipeline.release.cache import Hasher, Store, duplicate, empty_folder, identity
@@ -127,7 +127,7 @@ class Workspace:
         if warnings:  # CI uploads the cache, and the files may have moved when it is read
             warnings = list(map(path_remover([self.out, *self._inputs]), warnings))
         stored = {"result": TypeAdapter(kind).dump_python(value, mode="json"), "warnings": warnings}
-        store.store(stage, key, Measurement(stored, {}), written)
+        store.store(stage, key, CacheEntry(stored, {}), written)
         return value
 
     def reject_engines(self) -> None:

@@ -21,7 +21,7 @@ from pipeline.core.options import Compute, DataOptions
 from pipeline.core.output_folder import FLOAT_MODEL, STATS
 from pipeline.core.recipe import Recipe
 from pipeline.core.recipe_file import full_data_paths, named_paths, recipe_values
-from pipeline.core.runtime.memo import Measurement
+from pipeline.core.runtime.memo import CacheEntry
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
 from pipeline.core.stats import Stats, StatsFile, TensorStats, load_stats_file, packed, save_stats_file, unpacked
@@ -118,7 +118,7 @@ class StatsCollector:
         for index, tensors in missing.items():
             known, seen = found[index], observer_of(tensors)(parts[index].data)
             found[index] = replace(seen, key=known.key, tensors=known.tensors | seen.tensors)
-            self._ws.memo.store("calibrate", known.key, Measurement(*packed(StatsFile([found[index]]))))
+            self._ws.memo.store("calibrate", known.key, CacheEntry(*packed(StatsFile([found[index]]))))
         return found
 
     def _earlier(self, data: Source) -> Stats:

@@ -21,7 +21,7 @@ from pipeline.release.workspace import Workspace
 from pipeline.serving.opening import OpenedRelease
 from pipeline.serving.server_model import ServerModel
 from pipeline.serving.server_views import ServerView
-from pipeline.stages.server_gate import ServerTrial, write_server_report
+from pipeline.stages.server_gate import ServerGate, write_server_report
 from pipeline.stages.verify import judge_for_server
 from pipeline.tasks.detection.detect import Detect
 from pipeline.verify.gate.invocation import Invocation
@@ -98,7 +98,7 @@ class ExportGate:
     def _measured(self, gate: Recipe) -> Report:
         assert gate.val is not None
         source = load_model(self.release.folder / FLOAT_MODEL)
-        trial = ServerTrial(self.view, source, self.model, self.task, open_source(gate.val, source, gate, "val"))
+        trial = ServerGate(self.view, source, self.model, self.task, open_source(gate.val, source, gate, "val"))
         call = self._run_again()
         with tempfile.TemporaryDirectory() as work, Workspace(Path(work, "gate")) as ws:
             report = judge_for_server(ws, trial, gate, call)

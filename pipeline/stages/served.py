@@ -4,7 +4,7 @@ Either is left out, with a warning, unless it passes its own checks. `predict` t
 """
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from dataclasses import replace
 
 from pydantic import Field
@@ -19,6 +19,7 @@ from pipeline.core.options import EngineOptions, GateLimits
 from pipeline.core.output_folder import MODEL, SERVED_ENGINES, SERVED_MODEL, with_data_files
 from pipeline.core.recipe import Recipe
 from pipeline.core.runtime.fixed_noise import noise_dependent
+from pipeline.core.runtime.parallel import ThreadPool
 from pipeline.core.runtime.progress import log
 from pipeline.execution import machine
 from pipeline.qdq.prepare.opset import PER_CHANNEL_OPSET
@@ -28,7 +29,7 @@ from pipeline.served.graph import served_graph, served_plan, served_profiles
 from pipeline.tasks.stored_task import task_as_json
 from pipeline.verify.engine.audit import audit
 from pipeline.verify.findings import Check, checked
-from pipeline.verify.served_trial import COMPARED_SAMPLES, ServedTrial
+from pipeline.verify.served_check import COMPARED_SAMPLES, ServedGraphCheck
 from pipeline.verify.verification import Verification
 
 NOT_SERVED = f"`predict` uses {MODEL} or its engine, which is slower and as accurate. Please report it."
@@ -90,13 +91,13 @@ def _served(
     served = served_graph(model, preprocessing, job.task, data.batch(0).feed)
     if served is None:
         return Served()
-    trial = ServedTrial(job, served, served_plan(plan, served.model), data)
+    trial = ServedGraphCheck(job, served, served_plan(plan, served.model), data)
     interface = Interface.of(served.model, SERVED_MODEL)
     interface.preprocessing, interface.decoding = served.preprocessing, task_as_json(served.task)
     interface.profiles = served_profiles(deployment.profiles, preprocessing, served)
     compared = min(len(data), COMPARED_SAMPLES)
     checks = [_check("served", True, f"The served graph gives the judged model's results, on {compared} samples.")]
-    with ThreadPoolExecutor(1) as pool:  # the builder is a process of its own, which leaves a core free
+    with ThreadPool(1) as pool:  # the builder is a process of its own, which leaves a core free
         comparing = pool.submit(trial.why_graph_differs)
         if job.options.compute.device != "cpu":  # it would disturb the builder's timing of its kernels
             wait([comparing])
@@ -115,7 +116,7 @@ def _served(
 
 def _stage_engine(
     ws: Workspace,
-    trial: ServedTrial,
+    trial: ServedGraphCheck,
     interface: Interface,
     deployment: Deployment,
     build: BuildResult,

@@ -30,7 +30,7 @@ from pipeline.verify.verification import MeasureOptions, Verification
 
 
 @dataclass(frozen=True)
-class ServerTrial:
+class ServerGate:
     """A release's float model and data, and the server's model that is made from it."""
 
     view: ServerView
@@ -58,7 +58,7 @@ class ServerTrial:
         return replace(reading, require="simulated", min_speedup=None, baseline=None, metric=None)
 
 
-def trial_for(server: Server, job: Verification, deployment: Deployment) -> ServerTrial | None:
+def trial_for(server: Server, job: Verification, deployment: Deployment) -> ServerGate | None:
     """Returns the trial for a candidate that has passed its own gate, if the server computes something else."""
     model = job.candidate.model
     if model is None:
@@ -67,7 +67,7 @@ def trial_for(server: Server, job: Verification, deployment: Deployment) -> Serv
     if view is None:
         return None
     own = ServerModel(model, job.candidate.plan if job.candidate.own else None, deployment)
-    return ServerTrial(view, job.float_model, *view.applied_to(own), job.val)
+    return ServerGate(view, job.float_model, *view.applied_to(own), job.val)
 
 
 def check_servable(model: Model, val: Source, recipe: Recipe) -> None:

@@ -51,7 +51,7 @@ from pipeline.stages.build import check_opset, withhold_engine
 from pipeline.stages.goals import goal_to_estimate
 from pipeline.stages.pairing import check_folder, check_reference
 from pipeline.stages.served import stage_served
-from pipeline.stages.server_gate import ServerTrial, add_server_verdict, check_servable, trial_for, write_server_report
+from pipeline.stages.server_gate import ServerGate, add_server_verdict, check_servable, trial_for, write_server_report
 from pipeline.tasks.detection.detect import Detect
 from pipeline.verify.candidate import Candidate, check_interface, open_candidate, require_gpu
 from pipeline.verify.findings import Diagnosis
@@ -124,7 +124,7 @@ def verify_into(
 
 
 def judge_for_server(
-    ws: Workspace, trial: ServerTrial, recipe: Recipe, call: Invocation, held_back: bool = False
+    ws: Workspace, trial: ServerGate, recipe: Recipe, call: Invocation, held_back: bool = False
 ) -> Report:
     """Gates what a server will compute, in simulation. Nothing is staged."""
     gate = trial.gate(recipe)

@@ -27,7 +27,7 @@ from pipeline.core.samples import Source, shape_ranges
 from pipeline.core.speed_records import Goal, TimeEstimate
 from pipeline.core.target import Target, load_target
 from pipeline.core.wording import counted
-from pipeline.data.recording import RecordedRunner
+from pipeline.data.array_cache import CachedRunner
 from pipeline.qdq.lint.rules import lint
 from pipeline.qdq.offsets import restoring_outputs
 from pipeline.qdq.read.as_plan import read_plan
@@ -48,7 +48,7 @@ from pipeline.verify.gate.data_checks import clipping_check, data_checks
 from pipeline.verify.measure.by_row import by_row
 from pipeline.verify.measure.compare import evaluate, measure_speed
 from pipeline.verify.measure.evaluation import Evaluation
-from pipeline.verify.measure.other_shapes import ShapeTrial
+from pipeline.verify.measure.other_shapes import ShapeCheck
 
 RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
 
@@ -107,7 +107,7 @@ class Verification:
         # On the GPU it would disturb the builder's timing of its kernels.
         if self.simulated is None or compute.scheduler or compute.device != "cpu" or self.on_integer_kernels:
             return
-        runners = RecordedRunner(self._float_runner), RecordedRunner(self._simulation)
+        runners = CachedRunner(self._float_runner), CachedRunner(self._simulation)
         self._prefetched = runners
 
         def run(index: int) -> None:
@@ -117,10 +117,10 @@ class Verification:
 
         with suppress(InputError):  # the evaluation meets it again, after any error of the build
             for _ in in_order(run, range(self.val.batch_count)):
-                if should_stop() or any(runner.recording.is_closed for runner in runners):
+                if should_stop() or any(runner.cache.is_closed for runner in runners):
                     break
         for runner in runners:
-            runner.recording.is_closed = True
+            runner.cache.is_closed = True
 
     def simulate(self, metric: Any = None) -> Accuracy:
         """Evaluates the candidate's ONNX model on ONNX Runtime."""
@@ -168,7 +168,7 @@ class Verification:
         result = Inspection(checks=self._lint(), profiles=self._profiles(speed.shapes))
         shape_checks: list[Check] = []
         if self.candidate.model and self.simulated:
-            trial = ShapeTrial(self._float_runner, self._simulation, self.val, self.task)
+            trial = ShapeCheck(self._float_runner, self._simulation, self.val, self.task)
             shape_checks, result.notes = trial.check(result.profiles)
             shape_checks = [*plugin_check(self.float_model, self.candidate.model), *shape_checks]
             del trial, self._simulation

@@ -15,7 +15,7 @@ from pipeline.core.options import Compute
 from pipeline.core.runtime import progress, runner
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.runtime.shapes import specs_for
-from pipeline.data.recording import RecordedRunner, Recording
+from pipeline.data.array_cache import ArrayCache, CachedRunner
 from pipeline.qdq.write import integer_arithmetic
 from pipeline.qdq.write.integer_arithmetic import GEMM, with_integer_arithmetic
 from pipeline.quantization import float_pass
@@ -158,17 +158,17 @@ def test_trials_on_integers_judge_as_those_in_float(tmp_path, monkeypatch, float
 
 def test_a_closed_recording_gives_what_it_has_and_takes_no_more():
     made = Made(lambda number: {"y": np.full((1, 2), number)})
-    ahead, feeds = RecordedRunner(made), [{"x": np.full((1, 1, 1, 1), number)} for number in (1, 0, 1, 0)]
+    ahead, feeds = CachedRunner(made), [{"x": np.full((1, 1, 1, 1), number)} for number in (1, 0, 1, 0)]
     ahead.infer(feeds[0])
-    ahead.recording.is_closed = True
+    ahead.cache.is_closed = True
     assert ([ahead.infer(feed)["y"][0, 0] for feed in feeds], made.calls) == ([1, 0, 1, 0], 3)
 
 
 def test_a_recording_keeps_to_its_budget():
-    recording = Recording(20)
+    cache = ArrayCache(20)
     for key in "ab":
-        recording.keep(key, {"y": np.arange(2)})
-    assert ("b" in recording, recording.read("a")["y"].tolist()) == (False, [0, 1])
+        cache.keep(key, {"y": np.arange(2)})
+    assert ("b" in cache, cache.read("a")["y"].tolist()) == (False, [0, 1])
 
 
 def test_a_log_gets_the_progress(monkeypatch, caplog):

@@ -15,7 +15,7 @@ from pipeline.tasks.task import MetricFunction, Task
 from pipeline.verify.gate.accuracy_checks import accuracy_checks
 from pipeline.verify.measure.compare import evaluate
 from pipeline.verify.measure.conclude import _scores
-from pipeline.verify.measure.other_shapes import ShapeTrial
+from pipeline.verify.measure.other_shapes import ShapeCheck
 from tests.graphs import MAP, Net
 from tests.quantizing import Job
 from tests.reports import evaluation, score
@@ -232,7 +232,7 @@ def test_a_large_batch_that_is_right_needs_no_further_ones(gain, status, full_ba
 
     narrow = (1, 3, SIDE, 16)
     profile = {"x": ShapeRange(min=narrow, opt=narrow, max=(8, *narrow[1:]))}
-    checks, _ = ShapeTrial(Made(make), WrongAtOtherSizes(make), numbered(16), Task()).check([profile])
+    checks, _ = ShapeCheck(Made(make), WrongAtOtherSizes(make), numbered(16), Task()).check([profile])
     assert ([check.status for check in checks], rows.count(8)) == ([status], full_batches)
 
 

@@ -13,7 +13,7 @@ from pipeline.tasks.recognition.decide import task_for
 from pipeline.verify.gate.accuracy_checks import accuracy_checks
 from pipeline.verify.measure import bootstrap
 from pipeline.verify.measure.compare import evaluate
-from pipeline.verify.measure.other_shapes import ShapeTrial
+from pipeline.verify.measure.other_shapes import ShapeCheck
 from tests import scenes
 
 SAMPLES, KINDS = 24, 4
@@ -204,7 +204,7 @@ def failures(subject, labels, candidate):
     evaluation = evaluate(reference, {"candidate": candidate}, source, task)["candidate"]
     assert (evaluation.basis == "labels") == labels
     checks = [*accuracy_checks(evaluation, recipe.view(GateLimits), labels)]
-    checks += ShapeTrial(reference, candidate, source, task).check([PROFILE])[0]
+    checks += ShapeCheck(reference, candidate, source, task).check([PROFILE])[0]
     return [check.message for check in checks if check.status == "fail"]
 
 

@@ -8,7 +8,7 @@ from pipeline.core.samples import Arrays
 T = TypeVar("T")
 
 
-class Measurement(NamedTuple):
+class CacheEntry(NamedTuple):
     """A result, as JSON values and arrays."""
 
     value: Any
@@ -21,23 +21,23 @@ class Memo:
     `kind` names a measurement in summaries. `key` is JSON-like, and must cover all that the measurement reads.
     """
 
-    def load(self, kind: str, key: object) -> Measurement | None:
+    def load(self, kind: str, key: object) -> CacheEntry | None:
         """Returns the stored result, if there is one."""
         return None
 
-    def store(self, kind: str, key: object, result: Measurement) -> None:
+    def store(self, kind: str, key: object, result: CacheEntry) -> None:
         """Stores a result."""
 
     def value(self, kind: str, key: object, measure: Callable[[], Any]) -> Any:
         """Returns the stored JSON value, or measures and stores it."""
         if (known := self.load(kind, key)) is None:
-            known = Measurement(measure(), {})
+            known = CacheEntry(measure(), {})
             self.store(kind, key, known)
         return known.value
 
     def many(
-        self, kind: str, keys: Mapping[T, object], measure: Callable[[list[T]], Iterable[tuple[T, Measurement]]]
-    ) -> dict[T, Measurement]:
+        self, kind: str, keys: Mapping[T, object], measure: Callable[[list[T]], Iterable[tuple[T, CacheEntry]]]
+    ) -> dict[T, CacheEntry]:
         """Returns each item's result, in order. `measure` gets those that are missing, and each is stored at once."""
         results = {}
         for item, key in keys.items():

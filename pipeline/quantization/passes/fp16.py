@@ -16,7 +16,7 @@ from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Source
-from pipeline.data.recording import RecordedRunner
+from pipeline.data.array_cache import CachedRunner
 from pipeline.qdq.placement.place import protect_fp32_layers
 from pipeline.qdq.write.render import render
 from pipeline.qdq.write.to_fp16 import FP16_MAX, FP16_TINY, HEADROOM, why_not_fp16
@@ -140,7 +140,7 @@ class Fp16Precision(Pass):
             shipped = state.as_shipped(unquantized)
 
             def simulate() -> tuple[float, float, bool]:
-                runner = RecordedRunner(evaluator.simulator(render(model, shipped, state.fitted)))
+                runner = CachedRunner(evaluator.simulator(render(model, shipped, state.fitted)))
                 found = evaluator.probe_judge.score(runner)
                 return found.retention, found.sqnr, evaluator.probe_judge.loses_a_part(runner, self.budget.min_sqnr)
 

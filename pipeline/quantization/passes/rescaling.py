@@ -11,7 +11,7 @@ from pipeline.calibrators.observe import channel_axes_of, observe
 from pipeline.calibrators.threshold_rules import is_user_specified
 from pipeline.core.graph.model import Model
 from pipeline.core.plan import Rescaling
-from pipeline.core.runtime.memo import Measurement
+from pipeline.core.runtime.memo import CacheEntry
 from pipeline.core.runtime.progress import log
 from pipeline.core.samples import Arrays
 from pipeline.core.stats import StatsFile, TensorStats, packed, unpacked
@@ -110,6 +110,6 @@ def _observed(evaluator: Evaluator, model: Model, tensors: list[str], samples: i
     if known is None:
         axes = channel_axes_of(model)
         stats = observe(model, {name: axes.get(name) for name in tensors}, data, evaluator.compute)
-        known = Measurement(*packed(StatsFile([stats])))
+        known = CacheEntry(*packed(StatsFile([stats])))
         evaluator.memo.store(STATISTICS, key, known)
     return unpacked(*known).merged().tensors

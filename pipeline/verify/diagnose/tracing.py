@@ -23,7 +23,7 @@ from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.runtime.shapes import specs_for
 from pipeline.core.samples import Arrays, Source
 from pipeline.core.sqnr import ErrorSums, to_decibels
-from pipeline.data.recording import Recording
+from pipeline.data.array_cache import ArrayCache
 from pipeline.qdq.read.offsets import InsertedOffsets
 from pipeline.verify.findings import Clipping, Probe
 
@@ -180,7 +180,7 @@ class _Fetcher:
         self._model, self._activations = model, input_dependent(model)
         self._pending = set(model.node)  # the nodes that no slice has run
         self._kept: list[str] = []  # the tensors that those nodes read
-        self._recording = Recording(math.inf)
+        self._cache = ArrayCache(math.inf)
 
     def move_on(self, tensors: Sequence[str]) -> None:
         """Makes `fetch` return these tensors."""
@@ -191,7 +191,7 @@ class _Fetcher:
         given = [name for name in self._kept if name not in written]
         self._pending.difference_update(node.name for node in nodes)
         self._kept = list(filter(self._is_needed_later, sorted({*given, *written})))
-        self._earlier, self._recording = self._recording, Recording(math.inf)
+        self._earlier, self._cache = self._cache, ArrayCache(math.inf)
         self._constants = {name: model.weights[name] for name in tensors if name in model.weights}
         outputs = [name for name in (*computed, *self._kept) if name not in given]
         inputs = [*model.inputs, *(_of_any_size(model.specs[name]) for name in given)]
@@ -203,7 +203,7 @@ class _Fetcher:
             arrays |= self._earlier.read(index)
         if self._runner:
             arrays |= self._runner.infer(arrays)
-        self._recording.keep(index, {name: arrays[name] for name in self._kept})
+        self._cache.keep(index, {name: arrays[name] for name in self._kept})
         return arrays
 
     def _is_needed_later(self, tensor: str) -> bool:

@@ -43,8 +43,8 @@ def evaluate(
     for name, runner in candidates.items():
         if probed.fault:
             tallies[name].faults["--metric"] = probed.fault
-        labels = reference.label, runner.label
-        evaluations[name] = conclude(tallies[name], task, labels, user_metric, source.labelled, probed.reads)
+        names = reference.label, runner.label
+        evaluations[name] = conclude(tallies[name], task, names, user_metric, source.labelled, probed.reads)
     return evaluations
 
 

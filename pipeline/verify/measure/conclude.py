@@ -37,12 +37,12 @@ NOTHING_TO_COMPARE = (
 def conclude(
     tally: Tally,
     task: Task,
-    labels: tuple[str, str],
+    runner_names: tuple[str, str],
     metric: UserMetric | None,
     labelled: bool,
     metric_reads: Collection[str] = (),
 ) -> Evaluation:
-    """Returns the evaluation of one candidate. `labels` are the names of the reference's runner and the candidate's.
+    """Returns the evaluation of one candidate. `runner_names` are the reference's and the candidate's.
 
     `metric_reads` are the outputs that the user's metric depends on.
     """
@@ -78,8 +78,8 @@ def conclude(
         layout=task.layout,
         basis=basis,
         samples=count,
-        reference_label=labels[0],
-        candidate_label=labels[1],
+        reference_label=runner_names[0],
+        candidate_label=runner_names[1],
         metric=named[0],
         secondary=tuple(named[1:]),
         classes=classes,

@@ -33,7 +33,7 @@ WEAK_RESPONSE = 0.25  # of the amax at the data's own shape; below it, a cropped
 
 
 @dataclass(frozen=True)
-class ShapeTrial:
+class ShapeCheck:
     """Compares a candidate with the float model on feeds that are cut or joined from the data."""
 
     reference: Runner

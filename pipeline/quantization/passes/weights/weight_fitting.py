@@ -11,7 +11,7 @@ from pipeline.core.graph.layer import Layer
 from pipeline.core.graph.model import hash_arrays
 from pipeline.core.memory import release_mapped_pages, release_memory
 from pipeline.core.plan import Sensitivity
-from pipeline.core.runtime.memo import Measurement
+from pipeline.core.runtime.memo import CacheEntry
 from pipeline.core.runtime.parallel import in_order, single_threaded_blas
 from pipeline.core.runtime.progress import track
 from pipeline.core.runtime.runner import OnnxRunner
@@ -49,7 +49,7 @@ class _FitJob:
             key += [grid.scheme, hash_arrays({"scale": np.asarray(grid.scale), "zero": np.asarray(grid.zero)})]
         return key
 
-    def run(self, samples: Im2colSamples) -> Measurement:
+    def run(self, samples: Im2colSamples) -> CacheEntry:
         """Returns the layer's fitted arrays and, except for a fold, its noise."""
         noise, fitted = None, Fitted()
         if self.fold is None:
@@ -64,7 +64,7 @@ class _FitJob:
         if fit.bias_shift is not None:
             fitted.set_bias_shift(self.layer.name, fit.bias_shift)
         release_mapped_pages()
-        return Measurement(noise, fitted.arrays)
+        return CacheEntry(noise, fitted.arrays)
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _jobs(state: QuantizationState, techniques: list[str]) -> Iterator[_FitJob]:
             yield _FitJob(layer, data_grid, grid, limit, [] if is_fixed else list(techniques))
 
 
-def _results(state: QuantizationState, wanted: Iterable[_FitJob]) -> dict[str, Measurement]:
+def _results(state: QuantizationState, wanted: Iterable[_FitJob]) -> dict[str, CacheEntry]:
     """Returns each layer's fit, in the jobs' order."""
     evaluator, float_pass = state.evaluator, state.observed.float_pass
     assert float_pass is not None
@@ -135,7 +135,7 @@ def _results(state: QuantizationState, wanted: Iterable[_FitJob]) -> dict[str, M
     jobs = {job.layer.name: job for job in wanted}
     inputs = [evaluator.key, state.observed.model.digest, len(float_pass.sampler.source)]
 
-    def fit(names: list[str]) -> Iterable[tuple[str, Measurement]]:
+    def fit(names: list[str]) -> Iterable[tuple[str, CacheEntry]]:
         missing = {name: jobs[name] for name in names}
         return track(_fits(float_pass, state.observed.divisors, missing), "Fitting weights", len(names))
 
@@ -144,17 +144,17 @@ def _results(state: QuantizationState, wanted: Iterable[_FitJob]) -> dict[str, M
     return results
 
 
-def _fits(float_pass: FloatPass, divisors: Arrays, jobs: dict[str, _FitJob]) -> Iterator[tuple[str, Measurement]]:
+def _fits(float_pass: FloatPass, divisors: Arrays, jobs: dict[str, _FitJob]) -> Iterator[tuple[str, CacheEntry]]:
     sampler = float_pass.sampler
 
-    def fit(samples: Im2colSamples) -> tuple[str, Measurement]:
+    def fit(samples: Im2colSamples) -> tuple[str, CacheEntry]:
         return samples.layer.name, jobs[samples.layer.name].run(samples)
 
-    for names, recording in sampler.gather(list(jobs), float_pass.runner):
+    for names, cache in sampler.gather(list(jobs), float_pass.runner):
         # Results come in order, so a thread would idle behind a much larger neighbour.
         by_size = sorted(map(jobs.__getitem__, names), key=lambda job: -job.layer.depth)
         samples = (
-            Im2colSamples(job.layer, recording, sampler.source.batch_count, divisors.get(job.layer.data), job.limit)
+            Im2colSamples(job.layer, cache, sampler.source.batch_count, divisors.get(job.layer.data), job.limit)
             for job in by_size
         )
         release_memory()

@@ -12,20 +12,20 @@ from pipeline.core.runtime.runner import Runner
 from pipeline.core.samples import Arrays
 from pipeline.data.arrays.files import Spool, StoredArray
 
-RECORDED_BYTES = 2 << 30  # a chosen disk budget; what doesn't fit is computed again
+CACHED_BYTES = 2 << 30  # a chosen disk budget; what doesn't fit is computed again
 
 
-class Recording:
+class ArrayCache:
     """Named arrays by key. Safe to use from several threads. A pickled copy is empty."""
 
-    def __init__(self, most_bytes: float = RECORDED_BYTES) -> None:
+    def __init__(self, most_bytes: float = CACHED_BYTES) -> None:
         self._most_bytes, self._size, self._lock = most_bytes, 0, threading.Lock()
         self.is_closed = False  # it takes no more: it is full, or nothing more would be read again
         self._stored: dict[Hashable, dict[str, StoredArray]] = {}
         self._idle: list[Spool] = []  # a file for each thread that writes at once, so that none waits
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recording, (self._most_bytes,)
+        return ArrayCache, (self._most_bytes,)
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._stored
@@ -51,23 +51,23 @@ class Recording:
         return {name: stored[name].read() for name in (stored if names is None else names)}
 
 
-class RecordedRunner:
-    """A runner that runs each distinct feed once, as far as the recording has room."""
+class CachedRunner:
+    """A runner that runs each distinct feed once, as far as the cache has room."""
 
     def __init__(self, runner: Runner) -> None:
-        self.label, self.recording, self._runner = runner.label, Recording(), runner
+        self.label, self.cache, self._runner = runner.label, ArrayCache(), runner
 
     def keep(self, feed: Arrays, outputs: Arrays) -> None:
         """Records outputs that were computed elsewhere."""
-        self.recording.keep(_key(feed), outputs)
+        self.cache.keep(_key(feed), outputs)
 
     def infer(self, feed: Arrays, names: Iterable[str] | None = None) -> Arrays:
         """Returns the named outputs, or all."""
         key = _key(feed)
-        if key in self.recording:
-            return self.recording.read(key, names)
+        if key in self.cache:
+            return self.cache.read(key, names)
         outputs = self._runner.infer(feed)
-        self.recording.keep(key, outputs)
+        self.cache.keep(key, outputs)
         if names is None:
             return outputs
         return {name: outputs[name] for name in names}

@@ -45,7 +45,7 @@ class _PreparedOnTheHost:
 
 
 @dataclass
-class ServedTrial:
+class ServedGraphCheck:
     """A served graph beside the candidate that it was made from. `data` is prepared for the candidate."""
 
     job: Verification
