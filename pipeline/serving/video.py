@@ -108,9 +108,12 @@ class VideoReader:
         remedy = "Check the address and the password" if video.is_live else "Check the path, or convert it to MP4"
         self._unreadable = InputError(f"Cannot read the video {video.name}. {remedy}.")
         place = video.source.absolute() if isinstance(video.source, Path) else video.source
+        options: dict[str, Any] = {"timeout": TIMEOUT_SECONDS}
+        if int(av.__version__.split(".")[0]) < 19:  # these raise on a title that is not UTF-8; 19 has no such option
+            options["metadata_errors"] = "replace"
         try:
             with av.logging.Capture():
-                self._container = av.open(str(place), timeout=TIMEOUT_SECONDS, metadata_errors="replace")
+                self._container = av.open(str(place), "r", **options)
         except av.FFmpegError:
             raise self._unreadable from None  # its message holds the whole URL
         self._stream: Any = self._container.streams.best("video")
@@ -200,8 +203,9 @@ class VideoWriter:
             if self._container is None:
                 self._container = av.open(str(self.path.absolute()), "w")
                 self._stream = self._container.add_stream("mpeg4", self.rate)
-                self._stream.height, self._stream.width = rgb.shape[:2]
-                self._stream.bit_rate = min(int(rgb.size * self.rate / 6), 1 << 30)  # half a bit for each pixel
+                encoder = self._stream.codec_context
+                encoder.height, encoder.width = rgb.shape[:2]
+                encoder.bit_rate = min(int(rgb.size * self.rate / 6), 1 << 30)  # half a bit for each pixel
             self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(rgb, format="rgb24")))
         except av.FFmpegError as error:
             raise self._failure(error) from error

@@ -219,6 +219,14 @@ def test_a_hole_is_told_from_a_rate_that_varies(suffix, tmp_path):
         list(pictures(path))
 
 
+def test_a_title_that_is_not_utf8_does_not_matter(tmp_path):
+    path = encoded(tmp_path / "clip.avi", range(5))
+    data = path.read_bytes()
+    assert b"Lavf" in data  # the muxer's name, in the metadata
+    path.write_bytes(data.replace(b"Lavf", b"Caf\xe9"))
+    assert len(list(pictures(path))) == 5
+
+
 def test_an_uneven_frame_rate_is_written(release, tmp_path):
     path = encoded(tmp_path / "slow.mp4", [pts for pts in range(37) if pts != 5], rate=120)
     trt_pipeline.predict(release, path, save=tmp_path / "seen")
