@@ -20,10 +20,10 @@ from pipeline.tasks.task import OutputPart, Task
 
 COMPARED_ROWS = 64  # chosen: few enough that a right engine lists them all among its candidates
 UNMATCHED_SHARE = 0.125  # chosen: rounding may still push a few off that list
-LEAST_SCORE = 1e-5  # chosen: below it, FP16 has few digits left
+LEAST_COMPARED_SCORE = 1e-5  # chosen: below it, FP16 has few digits left
 # All chosen. Scores are compared by rank, which needs no pairing of boxes.
 RANKS = (1, 8, 64)
-LEAST_SCORE = 1e-4  # a GPU may flush a smaller FP16 value to zero
+LEAST_RANKED_SCORE = 1e-4  # a GPU may flush a smaller FP16 value to zero
 LEAST_DRIFT = 0.1  # as a logarithm: about a tenth
 STANDARD_ERRORS = 5.0
 FEWEST_IMAGES = 5
@@ -76,7 +76,7 @@ def _same_rows(reference: Frame, rows: np.ndarray, candidate: Frame) -> tuple[np
 
 
 def _logarithm(scores: np.ndarray) -> np.ndarray:
-    logarithms: np.ndarray = np.log(np.maximum(scores, LEAST_SCORE) / LEAST_SCORE)
+    logarithms: np.ndarray = np.log(np.maximum(scores, LEAST_COMPARED_SCORE) / LEAST_COMPARED_SCORE)
     return logarithms
 
 
@@ -106,7 +106,7 @@ class ScoreRecorder:
         batch = Batch(feed, (Sample(""),) * len(next(iter(feed.values()))))
         for reading in read_batch(self.task, screen_reference(outputs).arrays, batch):
             best = np.r_[-np.sort(-reading.prediction[0].best), np.zeros(RANKS[-1])]
-            logarithms = np.log(np.maximum(best[: RANKS[-1]], LEAST_SCORE))
+            logarithms = np.log(np.maximum(best[: RANKS[-1]], LEAST_RANKED_SCORE))
             self.images.append(np.array([logarithms[:rank].mean() for rank in RANKS]))
         return outputs
 
