@@ -19,7 +19,7 @@ from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.core.samples import Source
 from pipeline.data.model.yolo import has_yolo_metadata
 from pipeline.data.preprocess import preprocessing_for
-from pipeline.execution.shapes import in_range
+from pipeline.execution.shapes import in_range, shapes_of
 
 POINTS = ("min", "opt", "max")
 # trtexec's spelling. A name may hold colons, and trtexec's users put such names in quotes.
@@ -190,10 +190,8 @@ def widened(model: Model, seen: SeenShapes, data: Source) -> dict[str, list[list
     images = getattr(data, "preprocessing", None)
     has_one_size = images is not None and 0 not in images.shape
 
-    def shapes_of(index: int) -> dict[str, Shape]:
-        return {name: array.shape for name, array in data.batch(index).feed.items()}
-
-    for shapes in in_order(shapes_of, range(1 if has_one_size else data.batch_count)):
+    batches = range(1 if has_one_size else data.batch_count)
+    for shapes in in_order(lambda index: shapes_of(data.batch(index).feed), batches):
         for name, shape in shapes.items():
             if name in found and len(shape) == len(found[name][0]):
                 least, usual, most = found[name]

@@ -20,7 +20,7 @@ from pipeline.core.options import BuilderOptions, ProfileOptions
 from pipeline.core.recipe import Evidence, Recipe
 from pipeline.core.runtime.runner import OnnxRunner
 from pipeline.execution import driver, machine
-from pipeline.execution.binding import PLAIN_RUNS_BEFORE_CAPTURE
+from pipeline.execution.context import PLAIN_RUNS_BEFORE_CAPTURE
 from pipeline.execution.engine_file import why_invalid
 from pipeline.qdq.read.as_plan import read_plan
 from pipeline.release.cache import library_versions

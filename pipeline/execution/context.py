@@ -21,7 +21,7 @@ def check(succeeded: object, call: str) -> None:
         raise RuntimeError(f"{call} failed")
 
 
-class Binding:
+class ExecutionContext:
     """Runs inferences on one context: `prepare`, write the inputs, then `run`.
 
     A graph holds the context's state and every address as they were at its capture, so it goes when either changes.

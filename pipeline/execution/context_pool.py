@@ -12,8 +12,8 @@ import platformdirs
 
 from pipeline.core.errors import MachineError
 from pipeline.core.files import hash_values, write_atomic
-from pipeline.execution.binding import Binding, Shapes, check
 from pipeline.execution.buffers import Buffers, CudaLibrary
+from pipeline.execution.context import ExecutionContext, Shapes, check
 from pipeline.execution.driver import Stream
 from pipeline.execution.runtime import Runtime
 
@@ -25,7 +25,7 @@ DIGEST_BYTES = hashlib.sha256().digest_size
 NO_USABLE_FOLDER = (OSError, MachineError, RuntimeError)  # the last is for a user without a home
 
 
-class Contexts:
+class ContextPool:
     """The contexts, and all that they share: the stream, the buffers, the activation memory and RTX's kernels.
 
     They can share these because one inference runs at a time.
@@ -44,7 +44,7 @@ class Contexts:
         self._runtime, self._engine, self._cuda_graphs = runtime, engine, cuda_graphs
         can_share = runtime.backend == "tensorrt-rtx" or runtime.release >= FIRST_WITH_SHARED_CONTEXTS
         self._limit = MAX_CONTEXTS if is_dynamic and cuda_graphs and can_share else 1
-        self._recent: OrderedDict[tuple[int, Shapes], Binding] = OrderedDict()
+        self._recent: OrderedDict[tuple[int, Shapes], ExecutionContext] = OrderedDict()
         self._config: Any = None
         self._kernels: RuntimeCache | None = None
         with ExitStack() as resources:
@@ -58,10 +58,10 @@ class Contexts:
             if rtx_cache:
                 self._configure_rtx(rtx_cache)
             self._resources = resources
-            self._unused = [self._new_binding()]  # now, so that a lack of memory shows at loading
+            self._unused = [self._new_context()]  # now, so that a lack of memory shows at loading
             self._resources = resources.pop_all()
 
-    def binding(self, profile: int, shapes: Shapes) -> Binding:
+    def context_for(self, profile: int, shapes: Shapes) -> ExecutionContext:
         """Returns the context that last ran these shapes, or a new one, or the one that has gone unused for longest."""
         key = (profile, shapes)
         if key in self._recent:
@@ -69,7 +69,7 @@ class Contexts:
         elif self._unused:
             self._recent[key] = self._unused.pop()
         elif len(self._recent) < self._limit:
-            self._recent[key] = self._new_binding()
+            self._recent[key] = self._new_context()
         else:
             _, self._recent[key] = self._recent.popitem(last=False)
         return self._recent[key]
@@ -104,7 +104,7 @@ class Contexts:
         strategies = self._runtime.trt.ExecutionContextAllocationStrategy
         return strategies.USER_MANAGED if self._limit > 1 else strategies.STATIC
 
-    def _new_binding(self) -> Binding:
+    def _new_context(self) -> ExecutionContext:
         if self._config is not None:
             context = self._engine.create_execution_context(self._config)
         elif self._limit > 1:
@@ -116,9 +116,9 @@ class Contexts:
         context.nvtx_verbosity = self._runtime.trt.ProfilingVerbosity.NONE
         if self._limit > 1:
             context.set_device_memory(self._activations, self._engine.device_memory_size_v2)
-        binding = Binding(self._runtime, self._engine, context, self._buffers, self.stream, self._cuda_graphs)
-        self._resources.callback(binding.close)
-        return binding
+        wrapped = ExecutionContext(self._runtime, self._engine, context, self._buffers, self.stream, self._cuda_graphs)
+        self._resources.callback(wrapped.close)
+        return wrapped
 
 
 def cache_name(engine: bytes, machine: str) -> str:

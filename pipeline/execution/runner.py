@@ -15,9 +15,9 @@ from pipeline.core.engine import BACKEND_TITLES, Profile, Shape, ShapeRange
 from pipeline.core.errors import InputError, MachineError, PipelineError, one_line
 from pipeline.core.samples import Arrays
 from pipeline.execution import machine
-from pipeline.execution.binding import Binding, Shapes
 from pipeline.execution.buffers import CudaLibrary
-from pipeline.execution.contexts import Contexts, cache_name
+from pipeline.execution.context import ExecutionContext, Shapes
+from pipeline.execution.context_pool import ContextPool, cache_name
 from pipeline.execution.dlpack import DeviceTensor, borrow, is_on_gpu
 from pipeline.execution.engine_file import EngineFile, read_engine
 from pipeline.execution.runtime import load_runtime
@@ -52,7 +52,7 @@ class EngineRunner(ABC):
         self.runtime = load_runtime(file.backend)
         place = f"{BACKEND_TITLES[file.backend]} {self.runtime.version} on {gpu.name}"
         self.label = f"{place}, through {self.name}"
-        self._last: Binding | None = None  # of the last inference, if that succeeded
+        self._last: ExecutionContext | None = None  # of the last inference, if that succeeded
         self._has_run = False
         self.runtime.errors.clear()
         self.runtime.load_plugins(plugins)
@@ -66,7 +66,9 @@ class EngineRunner(ABC):
             engine = self._load(file, dla_core)
             is_dynamic = len(self.profiles) > 1 or any(each.min != each.max for each in self.profiles[0].values())
             rtx_cache = cache_name(file.engine, place) if file.backend == "tensorrt-rtx" else None
-            self._contexts = Contexts(self.runtime, engine, self._cuda, self.dtypes, is_dynamic, cuda_graphs, rtx_cache)
+            self._contexts = ContextPool(
+                self.runtime, engine, self._cuda, self.dtypes, is_dynamic, cuda_graphs, rtx_cache
+            )
             self.engine = engine
 
     def __enter__(self: Self) -> Self:
@@ -109,10 +111,10 @@ class EngineRunner(ABC):
                 fill(feed)
                 return self._infer(feed)
             with self._on_gpu("run"):
-                binding, pinned = self._prepare(profile, ordered)
+                context, pinned = self._prepare(profile, ordered)
             fill(pinned)  # what it raises is the caller's own
             with self._on_gpu("run"):
-                return self._run(binding, {})
+                return self._run(context, {})
 
     def time_runs(self, runs: int) -> list[float]:
         """Repeats the last inference without its copies, and returns the GPU's milliseconds for each run."""
@@ -204,23 +206,23 @@ class EngineRunner(ABC):
         if profile is None:
             return infer_in_parts(self._infer, feed, self.profiles, self.path)
         with self._on_gpu("run"):
-            binding, pinned = self._prepare(profile, shapes)
+            context, pinned = self._prepare(profile, shapes)
             on_gpu = {}
             for name, value in feed.items():
                 if isinstance(value, DeviceTensor):
                     on_gpu[name] = value
                 else:
                     pinned[name][...] = value
-            return self._run(binding, on_gpu)
+            return self._run(context, on_gpu)
 
-    def _prepare(self, profile: int, shapes: Shapes) -> tuple[Binding, Arrays]:
+    def _prepare(self, profile: int, shapes: Shapes) -> tuple[ExecutionContext, Arrays]:
         self._last = None
-        binding = self._contexts.binding(profile, shapes)
-        return binding, binding.prepare(profile, shapes)
+        context = self._contexts.context_for(profile, shapes)
+        return context, context.prepare(profile, shapes)
 
-    def _run(self, binding: Binding, on_gpu: dict[str, DeviceTensor]) -> Arrays:
-        outputs = binding.run(on_gpu)
-        self._last = binding
+    def _run(self, context: ExecutionContext, on_gpu: dict[str, DeviceTensor]) -> Arrays:
+        outputs = context.run(on_gpu)
+        self._last = context
         if not self._has_run:  # a server may never close its runner
             self._has_run = True
             self._contexts.save_kernels()

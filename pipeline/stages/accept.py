@@ -1,9 +1,7 @@
 """`accept`: building and checking the engine on the machine that will serve it, from a release or an export alone."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +11,7 @@ from pipeline.build.job import for_this_gpu
 from pipeline.build.runners import RUNNERS, open_runner, why_cannot_execute
 from pipeline.core.engine import BACKEND_TITLES, ENGINE_NAMES, Backend
 from pipeline.core.errors import InputError, MachineError
-from pipeline.core.files import hash_file
+from pipeline.core.files import hash_file, put_in_place, scratch_folder
 from pipeline.core.options import BackendOptions, Compute, DataOptions, EngineOptions
 from pipeline.core.output_folder import ACCEPTED, DEPLOY, MANIFEST, REJECTED_SUFFIX, SERVED_ENGINES
 from pipeline.core.recipe import Recipe
@@ -98,7 +96,7 @@ def accept_command(folder: Path, given_engine: Path | None, recipe: Recipe, serv
     trial = EngineTrial(
         release, release.deployment, options, recipe.view(Compute), recipe.val, recipe.view(DataOptions)
     )
-    with _scratch(release) as scratch:
+    with scratch_folder(release.folder, "copy of the release") as scratch:
         if given_engine:
             file = read_engine(given_engine)
             backend, copy = file.backend, scratch / given_engine.name
@@ -215,19 +213,6 @@ def _builder(release: OpenedRelease, choice: BackendOptions) -> Backend:
     return backend
 
 
-@contextmanager
-def _scratch(release: OpenedRelease) -> Iterator[Path]:
-    """Yields a hidden folder on the release's file system, from which a rename puts an engine in place."""
-    try:
-        scratch = tempfile.TemporaryDirectory(prefix=".accept-", dir=release.folder)
-    except OSError as error:
-        raise MachineError(
-            f"Cannot write in {release.folder}: {error.strerror}. Run `accept` on a copy that can be written."
-        ) from error
-    with scratch as name:
-        yield Path(name)
-
-
 def _target(release: OpenedRelease, interface: Interface, backend: Backend, record: Acceptance) -> Path:
     folder, wanted = release.folder, release.deployment.engine_target
     if wanted and backend == "tensorrt":
@@ -261,15 +246,13 @@ def _place(folder: Path, tried: list[Tried], given: Path | None) -> dict[Path, A
 
 def _put(engine: Path, record: Acceptance, path: Path) -> None:
     """Moves an engine and its record into place. A new folder appears whole, as Triton fails on an empty one."""
+    new = engine.with_suffix(".folder") / path.name
+    save_acceptance(record, new)
+    engine.replace(new)
     if path.parent.is_dir():
-        save_acceptance(record, path)
-        shutil.move(engine, path)
-        return
-    whole = engine.with_suffix(".folder")
-    save_acceptance(record, whole / path.name)
-    shutil.move(engine, whole / path.name)
-    path.parent.parent.mkdir(parents=True, exist_ok=True)
-    shutil.move(whole, path.parent)
+        put_in_place({record_path(new): record_path(path), new: path}, mounted_too=True)
+    else:
+        put_in_place({new.parent: path.parent})
 
 
 def _withdraw(folder: Path, target: Path, given: Path | None, record: Acceptance) -> None:

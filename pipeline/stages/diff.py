@@ -16,6 +16,7 @@ from pipeline.core.graph.nodes import optional_input
 from pipeline.core.graph.operators import DQ, WEIGHTED_OPS, Q
 from pipeline.core.output_folder import MANIFEST, MODEL, PLAN, REPORT
 from pipeline.core.plan import Plan, Quantizer, load_plan
+from pipeline.core.sqnr import decibels
 from pipeline.core.target import Scheme, Target
 from pipeline.core.wording import counted, listed, printable
 from pipeline.release.manifest import Manifest, load_manifest
@@ -133,7 +134,7 @@ def _result(report: Report) -> dict[str, str]:
         reference, candidate = format_pair(score)
         result[score.name] = f"{candidate} (float {reference})"
     for output in evaluation.outputs[:SHOWN]:
-        result[f"SQNR of {output.label}"] = f"{output.sqnr:.1f} dB"
+        result[f"SQNR of {output.label}"] = decibels(output.sqnr)
     result["failed checks"] = ", ".join(check.name for check in report.failures) or "none"
     for label, text in report.facts():
         if label in ("Audit", "Speed", "Latency"):

@@ -13,8 +13,8 @@ import pytest
 from pipeline.build.polygraphy_runner import PolygraphyRunner
 from pipeline.build.runners import RUNNERS
 from pipeline.core.errors import InputError, MachineError
-from pipeline.execution import contexts, timing
-from pipeline.execution.contexts import MAX_CONTEXTS
+from pipeline.execution import context_pool, timing
+from pipeline.execution.context_pool import MAX_CONTEXTS
 from pipeline.execution.dlpack import is_on_gpu
 from tests.graphs import Net
 from tests.standins.cuda import DeviceArray
@@ -315,7 +315,7 @@ def test_rtx_runs_without_a_usable_cache_folder(machine, tmp_path, monkeypatch):
 
 
 def test_the_cache_folder_is_bounded(machine, tmp_path, monkeypatch):
-    monkeypatch.setattr(contexts, "KEPT_FILES", 2)
+    monkeypatch.setattr(context_pool, "KEPT_FILES", 2)
     for largest in (3, 4, 5):
         compilations_of_a_load(machine(RTX, profiles=[{name: [(1, 4), (1, 4), (largest, 4)] for name in "xy"}]))
     assert len(list((tmp_path / "user cache").rglob("*.cache"))) == 2

@@ -156,7 +156,7 @@ def test_a_float_model_that_sees_nothing_is_compared_by_its_outputs():
         return detector("v8", lambda rows, rng: rows[:, 4:].fill(level))
 
     found = compare(blind(1e-4), blind(2e-4), LABELLED)
-    assert (found.basis, found.retention) == ("outputs", 0)
+    assert (found.basis, found.retention) == ("outputs", pytest.approx(0))
     assert "next to nothing" in found.notes[0]
     assert compare(blind(1e-4), blind(1e-4), UNLABELLED).retention == 1
     empty = detector("end to end", scenes.zero_scores)
