@@ -11,6 +11,7 @@ from pipeline.core.recipe_file import make_recipe
 from pipeline.qdq.grid import Grid
 from pipeline.quantization.passes import fallback
 from pipeline.quantization.passes.budget import with_margin
+from pipeline.quantization.passes.error_shares import expected_errors
 from pipeline.verify.measure.judge import Judgement
 from tests.graphs import MAP, Net
 from tests.quantizing import Job
@@ -218,3 +219,13 @@ def test_the_diagnosis_does_not_blame_the_conv_that_adds_an_offset_back(tmp_path
     plan = load_plan(out / "plan.json")
     assert plan.quantizers[plan.nodes["add0"].inputs[1]].offsets
     assert report.diagnosis.suspects and "restoring" not in [suspect.node for suspect in report.diagnosis.suspects]
+
+
+def test_equal_noise_is_expected_to_do_less_harm_in_a_branch():
+    net = Net()
+    trunk = net.conv(net.input(), name="trunk")
+    joined = net.op("Concat", net.conv(trunk, name="branch"), trunk, trunk, trunk, axis=1)
+    model = net.output(net.conv(joined, 64, name="last")).model()
+    names = ["trunk", "branch", "last"]
+    plan = SimpleNamespace(movable_groups=names, sensitivity={name: SimpleNamespace(alone=0.01) for name in names})
+    assert expected_errors(model, plan) == pytest.approx({"trunk": 0.01, "branch": 0.0025, "last": 0.01})

@@ -1,17 +1,19 @@
 """Measuring each quantized group's share of the error at the model's outputs.
 
-A probe quantizes a set of groups alone. The few that the layer fits point to are probed singly. The rest start as one
-block of neighbours, and the block with the most error is halved until the probes are spent.
+A probe quantizes a set of groups alone. The few that are expected to do the most harm are probed singly. The rest start
+as one block of neighbours, and the block with the most error is halved until the search knows enough.
 """
 
 import heapq
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from pipeline.core.graph.model import Model
+from pipeline.core.graph.traversal import input_dependent, value_reads
 from pipeline.core.options import SearchBudget
 from pipeline.core.plan import Plan
 from pipeline.core.runtime.progress import log
@@ -26,10 +28,12 @@ from pipeline.verify.measure.judge import Judge
 
 # All are set by judgement, to bound the time: a nano detector gets the fewest probes.
 SUSPECTS = 4
-FEWEST_PROBES, MOST_PROBES = 18, 64
+FEWEST_PROBES, MOST_PROBES = 25, 64  # that may be spent
 PROBES_MACS = 2.5e11  # probes x samples x the model's multiply-adds
 PROBES_NODES = 20_000  # probes x the model's nodes, since each loads the model anew
 MOST_SAMPLES = 16
+# Of the median layer's noise, for a group with no weights, such as a skip edge. Measured on two detectors.
+UNFITTED_NOISE = 0.25
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,9 @@ class ErrorShares(Pass):
         assert state.judgement is not None
         message = "%s is %.4f on the calibration data, and %g is wanted, with a margin: searching"
         log.info(message, state.judgement.measure, state.judgement.retention, self.budget.retention)
-        state.effects.error_shares = _error_shares(state)
+        allowed = state.judgement.allowed_error(with_margin(self.budget, state.judgement))
+        # Squared, since the loss falls more slowly than the noise, and the search should have a choice.
+        state.effects.error_shares = _error_shares(state, unexplained=allowed**2)
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,11 @@ class _GroupProbe:
         return self.judge.score(self.simulator(render_in_fp32(self.model, plan, self.fitted))).error
 
 
-def _error_shares(state: QuantizationState) -> dict[str, float]:
-    """Returns each movable group's share of the error, and records it in the plan for those probed singly."""
+def _error_shares(state: QuantizationState, unexplained: float) -> dict[str, float]:
+    """Returns each movable group's share of the error, and records it in the plan for those probed singly.
+
+    Probing stops once the others hold no more than the `unexplained` share.
+    """
     plan, groups, evaluator = state.plan, state.plan.movable_groups, state.evaluator
     samples = _worst_samples(state)
 
@@ -84,18 +93,23 @@ def _error_shares(state: QuantizationState) -> dict[str, float]:
     trials = Trials(probe, key, evaluator.memo, evaluator.compute)
     affordable = min(PROBES_MACS / max(plan.macs * len(samples), 1), PROBES_NODES / len(plan.nodes))
     probes = int(np.clip(affordable, FEWEST_PROBES, MOST_PROBES))
-    own_noise = _own_noise(plan)
-    suspects = heapq.nlargest(SUSPECTS, groups, key=own_noise.__getitem__)
+    expected = expected_errors(evaluator.simulator.judged_part(state.model), plan)
+    suspects = heapq.nlargest(SUSPECTS, groups, key=expected.__getitem__)
     blocks: list[Block] = [(name,) for name in suspects]
     if others := tuple(name for name in groups if name not in suspects):
         blocks.append(others)
     measure = partial(trials.run, label="Trying layers")
     errors: dict[Block, float] = dict(zip(blocks, measure(blocks), strict=True))
-    halve_the_worst(errors, measure, (probes - len(blocks)) // 2)
+    for _ in range((probes - len(blocks)) // 2):
+        in_blocks = sum(error for block, error in errors.items() if len(block) > 1)
+        if in_blocks <= unexplained * sum(errors.values()):
+            break
+        halve_the_worst(errors, measure, 1)
     total, shares = max(sum(errors.values()), 1e-30), {}
     for block, error in errors.items():
-        block_noise = sum(own_noise[name] for name in block)
-        shares.update({name: error / total * own_noise[name] / block_noise for name in block})
+        of_block = sum(expected[name] for name in block)
+        for name in block:
+            shares[name] = error / total * expected[name] / of_block
         if len(block) == 1 and block[0] in plan.sensitivity:
             plan.sensitivity[block[0]].confirmed = round(error / total, 4)
     return {name: shares[name] for name in groups}
@@ -105,14 +119,31 @@ def _worst_samples(state: QuantizationState) -> Source:
     """Returns the samples that lose the most. A few of them hold as much of the error as many others would."""
     assert state.judgement is not None
     data, errors = state.judged_data, state.judgement.sample_errors
-    count = min(state.evaluator.probe_samples // 2, MOST_SAMPLES)
+    count = min(state.evaluator.probe_samples, MOST_SAMPLES)
     if len(errors) != len(data):  # after a fault
         return data.spread(count)
     return data.subset(heapq.nlargest(count, range(len(data)), key=errors.__getitem__))
 
 
-def _own_noise(plan: Plan) -> dict[str, float]:
-    """Returns each movable group's noise at its own output. A group that was not fitted gets the median."""
-    known = {name: max(entry.alone, 1e-30) for name, entry in plan.sensitivity.items()}
-    usual = statistics.median(known.values() or [1.0])
-    return {name: known.get(name, usual) for name in plan.movable_groups}
+def expected_errors(model: Model, plan: Plan) -> dict[str, float]:
+    """Returns a guess at each movable group's error: its own noise, times the part of the signal that it carries."""
+    fitted = {name: entry.alone for name, entry in plan.sensitivity.items()}
+    unfitted = UNFITTED_NOISE * statistics.median(fitted.values() or [1.0])
+    carried = _signal_carried(model)
+    return {name: max(fitted.get(name, unfitted) * carried[name], 1e-30) for name in plan.movable_groups}
+
+
+def _signal_carried(model: Model) -> dict[str, float]:
+    """Returns the share of the outputs that passes through each node, if a node draws evenly on its activations.
+
+    That is 1 where the whole model narrows to one tensor, and a quarter in one of a Concat's four branches.
+    """
+    activations = input_dependent(model, value_reads)
+    of_tensor = defaultdict(float, dict.fromkeys(model.output_names, 1 / len(model.output_names)))
+    of_node: dict[str, float] = defaultdict(float)
+    for node in reversed(model.nodes):
+        of_node[node.name] = sum(of_tensor[name] for name in node.output)
+        inputs = [name for name in value_reads(node) if name in activations]
+        for name in inputs:
+            of_tensor[name] += of_node[node.name] / len(inputs)
+    return of_node

@@ -90,7 +90,7 @@ class _Search:
         while not self.now.meets(self.aim):
             if self.trials == MOST_STEPS:
                 return f"{MOST_STEPS} steps did not meet the budget"
-            allowed = self._affordable_error(self.now)
+            allowed = self.now.allowed_error(self.aim)
             # After a step too small to measure, the next aims to remove twice as much.
             wanted = max(min((1 - allowed) * OVERSHOOT, 1 - (1 - MOST_OVERSHOOT) * allowed), LEAST_STEP)
             step = self._plan_step(max(1 - wanted * 2 ** len(rejected), (1 - wanted) / 2 ** len(rejected)))
@@ -113,7 +113,7 @@ class _Search:
         rejected: list[list[str]] = []
         while self.now.meets(self.aim) and self.returns < MOST_RETURNS:
             # In shares of the starting error, of which the moves have removed all but `now`.
-            room = self._affordable_error(self.start) - self.now.error / max(self.start.error, 1e-30)
+            room = self.start.allowed_error(self.aim) - self.now.error / max(self.start.error, 1e-30)
             kept = self._needed(self.moved, [], self._error_left(self.moved) + trust * room)
             if self._ms(kept) > (1 - LEAST_TIME_SAVED) * self._ms(self.moved):
                 return
@@ -157,12 +157,6 @@ class _Search:
             for quantizer in self.state.spare_offsets.keys() & entry.inputs.values():
                 touched.setdefault(quantizer, []).append(name)
         return touched
-
-    def _affordable_error(self, judgement: Judgement) -> float:
-        """Returns the error that the budget allows, as a multiple of the judgement's."""
-        by_retention = (1 - self.aim.retention) / max(1 - judgement.retention, 1e-12)
-        by_sqnr = 10 ** min((judgement.sqnr - self.budget.min_sqnr) / 10, 12)
-        return float(min(by_retention, by_sqnr))
 
     def _shares_left(self, moves: Moves) -> dict[str, float]:
         left = dict(self.shares)

@@ -30,10 +30,11 @@ from pipeline.quantization.state import Pass, QuantizationState
 from pipeline.verify.measure.judge import Judge
 
 ROUNDING_SHARE = 3  # rounding noise is everywhere, so a third of the samples shows it as well
-# The first four lines bound the time of the probes. The rest are set by judgement.
+# All are set by judgement. Those about blocks bound the time of the probes.
 FEWEST_BLOCKS, MOST_BLOCKS = 4, 64
 BLOCK_MACS = 32e9  # blocks x the model's multiply-adds
-BLOCK_NODES = 2400  # blocks x the model's nodes, since each probe loads the model anew
+# Blocks x the model's nodes, since each probe loads the model anew. A model that runs longer can afford more loading.
+BLOCK_NODES, BLOCK_NODES_PER_MAC = 2400, 3e-6
 BLOCK_WEIGHTS = 1e8  # blocks x the layers' weights, likewise; a text model takes longer to load than to probe
 PROBE_RATIO = 0.7  # of the least-squares threshold: deep enough that most samples are clipped
 PENALTIES = (1.0, 4096.0)  # a few samples can miss the rare image that clipping harms, so less is not believed
@@ -157,9 +158,8 @@ class ClippingPenalties(Pass):
 
         trials = _distortion_trials(state, stats, usual, evaluator.probe_samples)
         weights = sum(layer.weight.size for layer in layers_of(model, plan))
-        affordable = min(
-            BLOCK_MACS / max(plan.macs, 1), BLOCK_NODES / len(model.nodes), BLOCK_WEIGHTS / max(weights, 1)
-        )
+        loadable = max(BLOCK_NODES, BLOCK_NODES_PER_MAC * plan.macs) / len(model.nodes)
+        affordable = min(BLOCK_MACS / max(plan.macs, 1), loadable, BLOCK_WEIGHTS / max(weights, 1))
         rounding = _blocks(trials, list(stats), int(np.clip(affordable, FEWEST_BLOCKS, MOST_BLOCKS)))
         probes = [Distortion(block, "clip", PROBE_RATIO) for block in rounding]
         clipping = trials.run(probes, "Choosing thresholds")

@@ -45,6 +45,12 @@ class Judgement:
         """Returns whether the candidate is within the accuracy budget."""
         return self.retention >= budget.retention and self.sqnr >= budget.min_sqnr
 
+    def allowed_error(self, budget: Budget) -> float:
+        """Returns the error that the budget allows, as a multiple of this one."""
+        by_retention = (1 - budget.retention) / max(1 - self.retention, 1e-12)
+        by_sqnr = 10 ** min((self.sqnr - budget.min_sqnr) / 10, 12)
+        return float(min(by_retention, by_sqnr))
+
     @property
     def uncertainty(self) -> float:
         """The standard error of `retention`."""
