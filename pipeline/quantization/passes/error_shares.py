@@ -66,6 +66,7 @@ class _GroupProbe:
     plan: Plan
     fitted: Fitted
     judge: Judge
+    weights: list[float]  # of the judge's samples
     simulator: Simulator
 
     def __call__(self, groups: Block) -> float:
@@ -74,7 +75,10 @@ class _GroupProbe:
         for name, node in plan.nodes.items():
             if name not in kept and (name in movable or node.group not in kept):
                 node.precision = "fp32"
-        return self.judge.score(self.simulator(render_in_fp32(self.model, plan, self.fitted))).error
+        found = self.judge.score(self.simulator(render_in_fp32(self.model, plan, self.fitted)))
+        if len(found.sample_errors) != len(self.weights):  # after a fault
+            return found.error * max(self.weights)
+        return float(np.dot(found.sample_errors, self.weights))
 
 
 def _error_shares(state: QuantizationState, unexplained: float) -> dict[str, float]:
@@ -83,13 +87,13 @@ def _error_shares(state: QuantizationState, unexplained: float) -> dict[str, flo
     Probing stops once the others hold no more than the `unexplained` share.
     """
     plan, groups, evaluator = state.plan, state.plan.movable_groups, state.evaluator
-    samples = _worst_samples(state)
+    samples, weights = _probed_samples(state)
 
     def probe() -> _GroupProbe:
         simulator = evaluator.simulator_from(state.model, samples)
-        return _GroupProbe(state.model, plan, state.fitted, evaluator.judge_on(samples), simulator)
+        return _GroupProbe(state.model, plan, state.fitted, evaluator.judge_on(samples), weights, simulator)
 
-    key = evaluator.trial_key(["error shares", samples.sample_hashes()], plan, state.fitted)
+    key = evaluator.trial_key(["error shares", samples.sample_hashes(), weights], plan, state.fitted)
     trials = Trials(probe, key, evaluator.memo, evaluator.compute)
     affordable = min(PROBES_MACS / max(plan.macs * len(samples), 1), PROBES_NODES / len(plan.nodes))
     probes = int(np.clip(affordable, FEWEST_PROBES, MOST_PROBES))
@@ -115,14 +119,22 @@ def _error_shares(state: QuantizationState, unexplained: float) -> dict[str, flo
     return {name: shares[name] for name in groups}
 
 
-def _worst_samples(state: QuantizationState) -> Source:
-    """Returns the samples that lose the most. A few of them hold as much of the error as many others would."""
+def _probed_samples(state: QuantizationState) -> tuple[Source, list[float]]:
+    """Returns samples that are drawn in proportion to their loss, and the weights that make them stand for all.
+
+    Most samples lose next to nothing, and the very worst often lose it in other layers than the rest.
+    """
     assert state.judgement is not None
-    data, errors = state.judged_data, state.judgement.sample_errors
+    data, errors = state.judged_data, np.array(state.judgement.sample_errors)
     count = min(state.evaluator.probe_samples, MOST_SAMPLES)
-    if len(errors) != len(data):  # after a fault
-        return data.spread(count)
-    return data.subset(heapq.nlargest(count, range(len(data)), key=errors.__getitem__))
+    if len(errors) != len(data) or not errors.any():  # after a fault
+        samples = data.spread(count)
+        return samples, [1.0] * len(samples)
+    order = np.argsort(errors, kind="stable")
+    quantiles = (np.arange(count) + 0.5) / count
+    drawn = order[np.searchsorted(np.cumsum(errors[order]), quantiles * errors.sum())]
+    indices, times = np.unique(drawn, return_counts=True)
+    return data.subset(indices.tolist()), (times / errors[indices]).tolist()
 
 
 def expected_errors(model: Model, plan: Plan) -> dict[str, float]:
