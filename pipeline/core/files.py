@@ -110,8 +110,7 @@ def put_in_place(
         except OSError as error:
             if not mounted_too or error.errno not in (errno.EBUSY, errno.EXDEV):
                 raise
-            shutil.copyfile(new, target)
-            new.unlink()
+            shutil.move(new, target, copy_function=shutil.copyfile)
 
 
 def flush(path: Path) -> None:

@@ -23,6 +23,7 @@ from pipeline.data.array_cache import ArrayCache, CachedRunner
 LEAST_SAMPLES, MOST_SAMPLES = 48, 128
 FEWEST_COLUMNS, MOST_COLUMNS, COLUMNS_PER_WEIGHT = 8192, 12288, 4
 COLUMNS_PER_DEPTHWISE_WEIGHT = 128  # such a filter has few weights, and its layer many filters to sample
+FEWEST_BATCHES = 3  # one for each fold, and one to hold out
 HELD_OUT_EVERY = 5  # the usual 80/20 split
 MOST_JUDGED_SAMPLES = 512  # the standard error is then a few percent of the loss
 SPOOLED_BYTES = 4 << 30  # in the temporary folder at a time; beyond it, the model runs again for the other layers
@@ -61,7 +62,8 @@ class Im2colSampler:
         }
         spatial = [layer for layer in layers if self._positions[layer.name] > 1] or layers
         fewest = max((_wanted(layer) / max(self._positions[layer.name], 1) for layer in spatial), default=0)
-        self.source = data.spread(min(max(math.ceil(fewest), LEAST_SAMPLES), MOST_SAMPLES))
+        samples = min(max(fewest, LEAST_SAMPLES), MOST_SAMPLES)
+        self.source = data.spread(rows * max(math.ceil(samples / rows), FEWEST_BATCHES))
         self._index = _batches_by_names(self.source, data, rows)
         training, _ = split_batches(self.source.batch_count)
         unseen = [at for at in range(len(data)) if at // rows not in training]

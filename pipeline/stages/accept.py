@@ -252,7 +252,7 @@ def _put(engine: Path, record: Acceptance, path: Path) -> None:
     if path.parent.is_dir():
         put_in_place({record_path(new): record_path(path), new: path}, mounted_too=True)
     else:
-        put_in_place({new.parent: path.parent})
+        put_in_place({new.parent: path.parent}, mounted_too=True)
 
 
 def _withdraw(folder: Path, target: Path, given: Path | None, record: Acceptance) -> None:

@@ -19,15 +19,25 @@ def test_a_plan_with_much_room_is_judged_on_few_samples_and_a_close_one_on_all_u
     assert close.met and close.samples == 240 - fitted_on
 
 
-def test_weights_that_learn_few_samples_by_heart_do_not_meet_the_budget_by_that(tmp_path):
+@pytest.mark.parametrize("wanted", [0.9999, 0.9])
+def test_weights_that_learn_few_samples_by_heart_do_not_meet_the_budget_by_that(tmp_path, wanted):
     """Signs quantize exactly, so all error is the weights'. GPTQ cancels it on the fitted samples alone."""
     net = Net()
     net.output(net.linear(net.op("Tanh", net.linear(net.input(shape=(1, 256)), 256, 256)), 256, 2))
     job = Job(net, tmp_path, lambda: {"x": np.sign(net.feed()["x"])}, count=24)
-    result = job.quantize(min_retention=0.9999, without="search", float="fp32")
+    result = job.quantize(min_retention=wanted, without="search", float="fp32")
     on_new_data = sqnr(load_model(job.model), load_model(result.model), [job.draw() for _ in range(200)])
     assert result.plan.search.samples == 24
     assert 1 - result.plan.search.reached == pytest.approx(10 ** (-on_new_data / 10), rel=0.4)
+
+
+def test_weights_are_fitted_however_large_a_fixed_batch_is(tmp_path):
+    net = Net()
+    net.output(net.linear(net.op("Tanh", net.linear(net.input(shape=(128, 64)), 64, 64)), 64, 2))
+    mixing = np.random.default_rng(0).standard_normal((4, 64)).astype(np.float32)
+    job = Job(net, tmp_path, lambda: {"x": net.feed()["x"][:, :4] @ mixing}, count=4)
+    fitted, plain = job.quantize("fitted"), job.quantize("plain", without=["rounding", "bias"])
+    assert job.sqnr(fitted) > job.sqnr(plain) + 0.5
 
 
 def test_samples_of_one_name_give_the_same_weights(tmp_path, monkeypatch):

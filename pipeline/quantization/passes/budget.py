@@ -1,8 +1,9 @@
 """Holding the plan against the accuracy budget, on calibration samples that its weights were not fitted on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
+from statistics import fmean, pvariance
 
 from pipeline.core.options import Budget, SearchBudget
 from pipeline.core.plan import Search, SearchStep
@@ -54,24 +55,37 @@ class BudgetCheck(Pass):
         state.judged_data = ordered.subset(range(min(max(unseen, WANTED_SAMPLES), len(ordered))))
         simulation = state.simulation(state.plan)
         if self._has_room(simulation(FIRST_SAMPLES), unseen) and self._has_room(simulation(ENOUGH_SAMPLES), unseen):
-            return simulation(ENOUGH_SAMPLES)
+            return _as_on_unseen(simulation(ENOUGH_SAMPLES), unseen)
         if unseen >= LEAST_UNSEEN * len(state.judged_data):
-            return simulation(len(state.judged_data))
+            found = simulation(len(state.judged_data))
+            if not _favours_seen(found, unseen):
+                return found
         del simulation
-        state.judged_data = state.evaluator.data.spread(len(ordered))
+        state.judged_data = state.evaluator.data.spread(len(ordered))  # the sampler's order, which the folds follow
         fit_folds(state)
         return state.judge(state.plan)
 
     def _has_room(self, found: Judgement, unseen: int) -> bool:
-        """Whether the plan is so far inside the budget that more samples would change nothing.
-
-        Fitted weights do better on their own samples, so the loss is raised to that of the first, `unseen` ones.
-        """
+        """Whether the plan is so far inside the budget that more samples would change nothing."""
         if found.sqnr < self.budget.min_sqnr + ROOM_DB or not found.sample_errors:
             return False
-        optimism = fmean(found.sample_errors[:unseen]) / max(fmean(found.sample_errors), 1e-30)
-        loss = (1 - found.retention) * max(optimism, 1) + STANDARD_ERRORS * found.uncertainty
+        loss = 1 - _as_on_unseen(found, unseen).retention + STANDARD_ERRORS * found.uncertainty
         return loss <= ROOM_SHARE * (1 - self.budget.retention)
+
+
+def _as_on_unseen(found: Judgement, unseen: int) -> Judgement:
+    """Raises the loss to that of the first, `unseen` samples, since fitted weights do better on their own."""
+    optimism = fmean(found.sample_errors[:unseen]) / max(fmean(found.sample_errors), 1e-30)
+    return replace(found, retention=1 - (1 - found.retention) * max(optimism, 1))
+
+
+def _favours_seen(found: Judgement, unseen: int) -> bool:
+    """Whether the samples after the first, `unseen` ones lose less than chance explains."""
+    new, seen = found.sample_errors[:unseen], found.sample_errors[unseen:]
+    if not seen:
+        return False
+    standard_error = math.sqrt(pvariance(new) / len(new) + pvariance(seen) / len(seen))
+    return fmean(new) - fmean(seen) > STANDARD_ERRORS * standard_error
 
 
 def with_margin(budget: SearchBudget, judgement: Judgement) -> SearchBudget:

@@ -26,10 +26,10 @@ from pipeline.quantization.simulator import Simulator
 from pipeline.quantization.state import Pass, QuantizationState
 from pipeline.verify.measure.judge import Judge
 
-# All are set by judgement, to bound the time: a nano detector gets the fewest probes.
+# All are set by judgement, to bound the time.
 SUSPECTS = 4
-FEWEST_PROBES, MOST_PROBES = 25, 64  # that may be spent
-PROBES_MACS = 2.5e11  # probes x samples x the model's multiply-adds
+FEWEST_PROBES, MOST_PROBES = 15, 64  # that may be spent
+PROBES_MACS = 7e11  # probes x samples x the model's multiply-adds
 PROBES_NODES = 20_000  # probes x the model's nodes, since each loads the model anew
 MOST_SAMPLES = 16
 # Of the median layer's noise, for a group with no weights, such as a skip edge. Measured on two detectors.
@@ -72,13 +72,14 @@ class _GroupProbe:
     def __call__(self, groups: Block) -> float:
         """Returns the output error with only these groups quantized."""
         plan, kept, movable = self.plan.copy_for_trial(), set(groups), set(self.plan.movable_groups)
+        plan.bodies = {}
         for name, node in plan.nodes.items():
             if name not in kept and (name in movable or node.group not in kept):
                 node.precision = "fp32"
         found = self.judge.score(self.simulator(render_in_fp32(self.model, plan, self.fitted)))
         if len(found.sample_errors) != len(self.weights):  # after a fault
             return found.error * max(self.weights)
-        return float(np.dot(found.sample_errors, self.weights))
+        return max(float(np.dot(found.sample_errors, self.weights)), 0.0)
 
 
 def _error_shares(state: QuantizationState, unexplained: float) -> dict[str, float]:
@@ -90,6 +91,7 @@ def _error_shares(state: QuantizationState, unexplained: float) -> dict[str, flo
     samples, weights = _probed_samples(state)
 
     def probe() -> _GroupProbe:
+        evaluator.free_memory()
         simulator = evaluator.simulator_from(state.model, samples)
         return _GroupProbe(state.model, plan, state.fitted, evaluator.judge_on(samples), weights, simulator)
 
@@ -125,7 +127,7 @@ def _probed_samples(state: QuantizationState) -> tuple[Source, list[float]]:
     Most samples lose next to nothing, and the very worst often lose it in other layers than the rest.
     """
     assert state.judgement is not None
-    data, errors = state.judged_data, np.array(state.judgement.sample_errors)
+    data, errors = state.judged_data, np.abs(state.judgement.sample_errors)  # a mask may also gain by noise
     count = min(state.evaluator.probe_samples, MOST_SAMPLES)
     if len(errors) != len(data) or not errors.any():  # after a fault
         samples = data.spread(count)

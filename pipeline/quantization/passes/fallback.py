@@ -41,7 +41,7 @@ Moves = Sequence[str]  # names of fusion groups and of quantizers
 
 @dataclass(frozen=True)
 class FallbackSearch(Pass):
-    """Runs where the budget is missed."""
+    """Runs where the budget is missed, or only just met."""
 
     needs = ("judgement", "error shares")
     gives = ("fallback",)  # with any offsets that it takes, and the weights fitted to them

@@ -137,6 +137,7 @@ class Fp16Precision(Pass):
             trial = plan.copy_for_trial()
             _keep_in_fp32(trial, in_fp32)
             unquantized = trial.with_floats(name for name in names if plan.nodes[name].quantized)
+            unquantized.bodies = {}  # their INT8 noise is not FP16's
             shipped = state.as_shipped(unquantized)
 
             def simulate() -> tuple[float, float, bool]:

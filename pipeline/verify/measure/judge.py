@@ -32,7 +32,8 @@ class Judgement:
     retention: float  # what the gate would find on these samples without labels
     error: float  # smooth and about additive over sources of noise; 0 is identical
     sqnr: float = MAX_DB  # of the worst output or part, for --min-sqnr
-    sample_errors: tuple[float, ...] = ()  # they add up to `error`; there are none after a fault
+    # They add up to `error`. There are none after a fault, or if the model predicts nothing on these samples.
+    sample_errors: tuple[float, ...] = ()
     measure: str = ""  # the name of `retention`
     samples: int = 0
 
@@ -123,7 +124,10 @@ class Judge:
         if tally.faults:
             return Judgement(0.0, MAX_NOISE_RATIO, -MAX_DB, (), self.measure, samples)
         errors = tally.errors()
-        scoring = errors.scoring() if self._basis == "outputs" else tally.without_labels(self.task, errors)[1]
+        if self._basis == "outputs":
+            basis, scoring = self._basis, errors.scoring()
+        else:
+            basis, scoring = tally.without_labels(self.task, errors)
         kept = scoring.metrics.at(np.ones(samples))[1, 0] / POINTS
         if self._basis != "outputs" and (others := self.task.other_heads(errors.names, self.task.scored)):
             # The gate holds these to the same limit.
@@ -131,7 +135,7 @@ class Judge:
             kept = min(kept, least)
             scoring = replace(scoring, sample_errors=scoring.sample_errors + errors.noise_of(others))
         worst_sqnr = min((each.sqnr for each in errors.outputs({})), default=MAX_DB)
-        sample_errors = tuple(scoring.sample_errors.tolist())
+        sample_errors = tuple(scoring.sample_errors.tolist()) if basis == self._basis else ()
         return Judgement(float(kept), scoring.error, worst_sqnr, sample_errors, self.measure, samples)
 
     def _batch(self, index: int) -> Batch:

@@ -85,7 +85,8 @@ class WeightFitting(Pass):
 def fit_weights(state: QuantizationState, without: Container[str]) -> None:
     """Fits every quantized layer to the plan's scales, in place of any earlier fit."""
     techniques = [name for name in WeightFitting.part_switches if name not in without]
-    state.fitted, sensitivities = state.fitted.with_weights_of(Fitted()), state.plan.sensitivity
+    state.fitted = state.fitted.with_weights_of(Fitted())
+    sensitivities = state.plan.sensitivity
     for name, result in _results(state, _jobs(state, techniques)).items():
         earlier = {}
         if name in sensitivities:
@@ -100,12 +101,13 @@ def fit_folds(state: QuantizationState) -> None:
     """Fits twice more, without the even and without the odd batches, so that every sample is new to one fit."""
     jobs = []
     for job in _jobs(state, []):
+        techniques = []
         if state.fitted.has_weight(job.layer.name):
-            job.techniques.append("rounding")
+            techniques.append("rounding")
         if state.fitted.bias_shift(job.layer.name) is not None:
-            job.techniques.append("bias")
-        if job.techniques:
-            jobs.append(job)
+            techniques.append("bias")
+        if techniques:
+            jobs.append(replace(job, techniques=techniques))
     state.fold_fits = []
     for fold in range(FOLDS if jobs else 0):
         fitted = Fitted()
