@@ -198,3 +198,10 @@ def test_a_body_gives_way_where_the_whole_model_misses_its_budget(tmp_path):
     y = net.outputs.pop().name
     report = finished(net.output(net.op("Sin", net.op("Mul", y, net.const(40)))), tmp_path, backend="simulate")
     assert report.passed and report.quantization.share < 1, report.summary()
+
+
+def test_a_bodys_int8_noise_is_not_blamed_on_fp16(tmp_path):
+    net = branching()
+    y = net.outputs.pop().name
+    finished(net.output(net.op("Sin", net.op("Mul", y, net.const(8)))), tmp_path, float="fp16", backend="simulate")
+    assert "imprecise" not in (tmp_path / "out/plan.json").read_text("utf-8")

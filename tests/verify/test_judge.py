@@ -72,3 +72,12 @@ def test_nan_is_the_worst_judgement_and_from_the_float_model_an_error():
     assert 1 < judgement.error < np.inf
     with pytest.raises(InputError, match="NaN in output 'y'"):
         make_judge(broken)
+
+
+def test_samples_with_no_objects_give_no_errors_to_compare_with_those_that_have_some():
+    def late(make):
+        return Made(lambda number: {"y": make(number)["y"] * (number >= 3)})
+
+    judge = make_judge(late(detector()))
+    assert judge.score(late(noisy().make), samples=3).sample_errors == ()
+    assert len(judge.score(late(noisy().make)).sample_errors) == 12
