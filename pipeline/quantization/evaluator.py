@@ -79,7 +79,11 @@ class Evaluator:
     @cached_property
     def reference(self) -> CachedRunner:
         """The float model's judged outputs, which are computed once."""
-        return CachedRunner(OnnxRunner(self.simulator.judged_part(self.source), device=self.compute.device))
+        return CachedRunner(self._float_runner)
+
+    @cached_property
+    def _float_runner(self) -> OnnxRunner:
+        return OnnxRunner(self.simulator.judged_part(self.source), device=self.compute.device)
 
     @cached_property
     def key(self) -> str:
@@ -112,8 +116,11 @@ class Evaluator:
 
     def simulator_from(self, base: Model, samples: Source) -> Simulator:
         """Returns a simulator for trials that leave the first layers of this float model as they are."""
+        self.free_memory()
         batches = samples.batch_count
         activations = FloatActivations(self.simulator.judged_part(base), self.macs, self.specs, batches, self.compute)
+        activations.record(samples)
+        release_memory()
         return replace(self.simulator, activations=activations)
 
     def trial_key(self, name: object, plan: Plan, *fits: Fitted) -> list[object]:
@@ -146,8 +153,9 @@ class Evaluator:
         return judge
 
     def free_memory(self) -> None:
-        """Drops the feeds that the probe judge holds."""
+        """Drops the feeds that the probe judge holds, and the float model's session."""
         vars(self).pop("probe_judge", None)
+        self._float_runner.close()
         release_memory()
 
 

@@ -11,8 +11,9 @@ from pipeline.core.graph.model import Model, Specs
 from pipeline.core.graph.nodes import reads
 from pipeline.core.graph.traversal import before_plugins, input_dependent
 from pipeline.core.options import Compute
+from pipeline.core.runtime.parallel import in_order
 from pipeline.core.runtime.runner import OnnxRunner, Runner
-from pipeline.core.samples import Arrays
+from pipeline.core.samples import Arrays, Source
 from pipeline.data.array_cache import CACHED_BYTES, CachedRunner
 from pipeline.qdq.write.fp16_rounding import with_fp16_rounding
 from pipeline.qdq.write.integer_arithmetic import with_integer_arithmetic
@@ -31,7 +32,14 @@ class FloatActivations:
             if 4 * values * batches <= CACHED_BYTES / 2:
                 self._tensors = tensors
                 break
-        self._runner = CachedRunner(OnnxRunner(model.extract(self._tensors), device=compute.device))
+        self._upstream = OnnxRunner(model.extract(self._tensors), device=compute.device)
+        self._runner = CachedRunner(self._upstream)
+
+    def record(self, samples: Source) -> None:
+        """Computes the tensors now, so that this model is not in memory beside the trials."""
+        if self._tensors:
+            list(in_order(lambda index: self._runner.infer(samples.batch(index).feed, ()), range(samples.batch_count)))
+        self._upstream.close()
 
     def downstream_part(self, trial: Model) -> Model:
         """Returns the trial, with the recorded tensors that it leaves unchanged as further inputs."""

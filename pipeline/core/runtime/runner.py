@@ -76,6 +76,10 @@ class OnnxRunner:
             raise _explain(error, f"ONNX Runtime cannot run {self.model.label} on this data") from error
         return dict(zip(self.model.output_names, results, strict=True))
 
+    def close(self) -> None:
+        """Frees the session, which holds a batch's activations. The next feed opens another."""
+        self._session = None
+
     def output_dims(self) -> dict[str, list[int]]:
         """Returns each output's shape as the session infers it, with -1 where it is open. An unknown rank gives []."""
         outputs = self._open().get_outputs()

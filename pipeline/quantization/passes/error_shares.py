@@ -91,9 +91,8 @@ def _error_shares(state: QuantizationState, unexplained: float) -> dict[str, flo
     samples, weights = _probed_samples(state)
 
     def probe() -> _GroupProbe:
-        evaluator.free_memory()
-        simulator = evaluator.simulator_from(state.model, samples)
-        return _GroupProbe(state.model, plan, state.fitted, evaluator.judge_on(samples), weights, simulator)
+        judge, simulator = evaluator.judge_on(samples), evaluator.simulator_from(state.model, samples)
+        return _GroupProbe(state.model, plan, state.fitted, judge, weights, simulator)
 
     key = evaluator.trial_key(["error shares", samples.sample_hashes(), weights], plan, state.fitted)
     trials = Trials(probe, key, evaluator.memo, evaluator.compute)
