@@ -124,8 +124,9 @@ class Judge:
         if tally.faults:
             return Judgement(0.0, MAX_NOISE_RATIO, -MAX_DB, (), self.measure, samples)
         errors = tally.errors()
-        if self._basis == "outputs":
-            basis, scoring = self._basis, errors.scoring()
+        basis = self._basis
+        if basis == "outputs":
+            scoring = errors.scoring()
         else:
             basis, scoring = tally.without_labels(self.task, errors)
         kept = scoring.metrics.at(np.ones(samples))[1, 0] / POINTS
